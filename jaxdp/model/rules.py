@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxdp.hybrid import on_host
 from jaxdp.model import inputs
 from jaxdp.model.space import Space
 from jaxdp.transitions.generated import OUTSIDE
@@ -45,7 +46,7 @@ class Rules:
         return _named("State", self.states, index)
 
     def pair(self, index: Index) -> tuple[tuple[Index, ...], tuple[Index, ...]]:
-        state, action = jnp.divmod(index, self.actions.size)
+        state, action = _divide(index, self.actions.size)
         # XLA would otherwise repeat the divisions for every event.
         return lax.optimization_barrier((self.state(state), _named("Action", self.actions, action)))
 
@@ -115,13 +116,24 @@ def _record(kind: str, names: tuple[str, ...]) -> Any:
 
 
 def _named(kind: str, space: Space, index: Any) -> tuple[Index, ...]:
-    # JAX would divide narrow integers in float32.
-    index, integers = index.astype(jnp.result_type(int)), []
+    integers = []
     for labels in reversed(list(space.axes.values())):
         assert isinstance(labels, range)
-        index, place = divmod(index, len(labels))
-        integers.append(labels.start + labels.step * place)
+        index, place = _divide(index, len(labels))
+        # In a user's function, JAX would divide narrow integers in float32.
+        integers.append(labels.start + labels.step * place.astype(jnp.result_type(int)))
     return _record(kind, tuple(space.axes))(*integers[::-1])
+
+
+def _divide(index: Any, size: int) -> tuple[Index, Index]:
+    return divmod(index, size) if on_host(index) else _divide_by_constant(index, size)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _divide_by_constant(index: Index, size: int) -> tuple[Index, Index]:
+    """Inside a `jit` the size stays in the program, where XLA turns it into a multiplication."""
+    quotient = lax.div(index, np.array(size, index.dtype))
+    return quotient, index - size * quotient
 
 
 def _integers(state: Any, names: list[str]) -> list[Index]:

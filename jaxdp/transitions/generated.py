@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
@@ -13,8 +14,11 @@ from jaxdp.transitions.base import Transition, every_state, highest_possible
 from jaxdp.transitions.blocks import map_blocks
 from jaxdp.transitions.lottery import Chance, draw
 from jaxdp.transitions.program import Program
+from jaxdp.transitions.sparse import Sparse
 
 OUTSIDE = -1
+# A policy's chain is read many times, so up to this many events (200 MB) it is stored.
+_STORED_CHAIN = 2**24
 
 
 @pytree
@@ -55,10 +59,14 @@ class Generated(Transition):
         highest = self._map(lambda p, successors: highest_possible(p, take(labels, successors)))
         return jnp.where(self.scale > 0, highest, -1)
 
-    def restrict(self, policy: Int[Array, " S"]) -> "Generated":
+    def restrict(self, policy: Int[Array, " S"]) -> Transition:
         states = every_state(policy)
         pairs, scale = (take_actions(table, policy, states) for table in (self.pairs, self.scale))
-        return replace(self, pairs=pairs, scale=scale)
+        chain = replace(self, pairs=pairs, scale=scale)
+        if len(policy) * self.num_events > _STORED_CHAIN:
+            return chain
+        weights, successors = jax.vmap(self._row)(pairs[:, 0])
+        return Sparse(scale * weights, successors, chain.shape)
 
     def sample(
         self, chance: Chance, state: Int[Array, ""], action: Int[Array, ""]
@@ -76,16 +84,16 @@ class Generated(Transition):
     def rescale(self, factors: Float[Array, "S A"]) -> "Generated":
         return replace(self, pairs=only(factors != 0, self.pairs), scale=self.scale * factors)
 
-    def _map(self, reduce: Callable[[Array, Array], Array]) -> Array:
-        def one(pair: Int[Array, ""]) -> Array:
-            weights = self.probabilities(pair).astype(self.dtype)
-            # Only if no row is in use, as when every state is terminal, can a weight be NaN.
-            return reduce(
-                jnp.where(jnp.isfinite(weights), weights, 0), self.successors(pair).clip(0)
-            )
+    def _row(self, pair: Int[Array, ""]) -> tuple[Float[Array, " E"], Int[Array, " E"]]:
+        weights = self.probabilities(pair).astype(self.dtype)
+        # Only if no row is in use, as when every state is terminal, can a weight be NaN.
+        return jnp.where(jnp.isfinite(weights), weights, 0), self.successors(pair).clip(0)
 
+    def _map(self, reduce: Callable[[Array, Array], Array]) -> Array:
         # A transposed block writes a whole vector of values, so it should be as long as one.
-        return map_blocks(one, self.pairs, self.num_events, at_least=self.shape[0])
+        return map_blocks(
+            lambda pair: reduce(*self._row(pair)), self.pairs, self.num_events, self.shape[0]
+        )
 
 
 def checked_weights(

@@ -7,7 +7,8 @@ from jaxtyping import Bool, Float, Int
 
 from jaxdp.arrays import sum_by
 from jaxdp.transitions.banded import Banded
-from jaxdp.transitions.sparse import Packing, Sparse, Tail
+from jaxdp.transitions.sparse import Packing, Sparse
+from jaxdp.transitions.tail import Tail
 
 _MAX_BANDS = 32
 # How much slower an entry of the tail is than one in its row.

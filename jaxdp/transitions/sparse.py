@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
-from jaxdp.arrays import pytree, row_sum, static, sum_by, take
+from jaxdp.arrays import pytree, row_sum, static, take
 from jaxdp.hybrid import xp
 from jaxdp.transitions.base import (
     Sampler,
@@ -20,15 +20,7 @@ from jaxdp.transitions.base import (
 )
 from jaxdp.transitions.listed import Listed
 from jaxdp.transitions.lottery import NARROW, Chance, Lottery, Runs, draw
-
-
-@pytree
-class Tail:
-    """The entries that do not fit in their row, in blocks padded with zeros and sorted by row."""
-
-    probabilities: Float[Array, "T W"]
-    rows: Int[Array, " T"]
-    successors: Int[Array, "T W"]
+from jaxdp.transitions.tail import Tail
 
 
 @pytree
@@ -55,8 +47,7 @@ class Sparse(Listed):
 
     @property
     def work(self) -> int:
-        tail = 4 * self.tail.successors.size + 8 * self.tail.rows.size if self.tail else 0
-        return 4 * self.successors.size + tail
+        return 4 * self.successors.size + (self.tail.work if self.tail else 0)
 
     def roundings(self) -> Int[Array, ""]:
         return self._totals(lambda weights, _: (weights != 0).astype(weights.dtype)).max()
@@ -92,8 +83,7 @@ class Sparse(Listed):
         tail = self.tail
         if tail is not None:
             states = self._pair(tail.rows) // self.size[1]
-            chosen = jnp.where((take(rows, states) == tail.rows)[:, None], tail.probabilities, 0)
-            tail = Tail(chosen, states, tail.successors)
+            tail = tail.only(take(rows, states) == tail.rows, states, 1 / self.size[1])
         probabilities, successors = take(self.probabilities, rows), take(self.successors, rows)
         return Sparse(probabilities, successors, (len(policy), 1), tail)
 
@@ -182,11 +172,8 @@ class Sparse(Listed):
 
     def _totals(self, term: Callable[[Array, Array], Array]) -> Float[Array, " N"]:
         """Sum `term(probabilities, successors)` over each row."""
-        totals, tail = row_sum(term(self.probabilities, self.successors)), self.tail
-        if tail is None:
-            return totals
-        terms = row_sum(term(tail.probabilities, tail.successors))
-        return totals + sum_by(terms, tail.rows, len(totals))
+        totals = row_sum(term(self.probabilities, self.successors))
+        return totals if self.tail is None else totals + self.tail.totals(term, len(totals))
 
     def _unpack(self, totals: Float[Array, " N"]) -> Float[Array, "S A"]:
         return take(totals, self.packing.rows) if self.packing else totals.reshape(self.size)

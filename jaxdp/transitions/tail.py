@@ -1,0 +1,57 @@
+"""The entries of a sparse model that do not fit in their rows."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxdp.arrays import pytree, row_sum, static, sum_by, take
+from jaxdp.control import when
+from jaxdp.transitions.base import every_state
+
+# A tail with fewer entries is read as fast as it is sorted.
+_WORTH_SORTING = 2**15
+
+
+@pytree
+class Tail:
+    """Blocks of entries, padded with zeros and sorted by row."""
+
+    probabilities: Float[Array, "T W"]
+    rows: Int[Array, " T"]
+    successors: Int[Array, "T W"]
+    # Whether the blocks past the first `usual` hold anything. None if they must always be read.
+    spills: Bool[Array, ""] | None = None
+    usual: int | None = static(default=None)
+
+    @property
+    def work(self) -> int:
+        return (self.usual or self.rows.size) * (4 * self.successors.shape[-1] + 8)
+
+    def totals(self, term: Callable[[Array, Array], Array], size: int) -> Float[Array, " N"]:
+        """Sum `term(probabilities, successors)` over each of `size` rows."""
+
+        def over(blocks: slice) -> Float[Array, " N"]:
+            terms = row_sum(term(self.probabilities[blocks], self.successors[blocks]))
+            return sum_by(terms, self.rows[blocks], size)
+
+        totals = over(slice(self.usual))
+        if self.spills is None:
+            return totals
+        return when(self.spills, lambda: totals + over(slice(self.usual, None)), totals)
+
+    def only(self, chosen: Bool[Array, " T"], rows: Int[Array, " T"], share: float) -> "Tail":
+        """Some blocks, which tend to be this share of all, under new row numbers.
+
+        Their number is not known when compiling, so they go first and the rest is seldom read.
+        """
+        if self.successors.size < _WORTH_SORTING or share > 0.5:
+            return Tail(jnp.where(chosen[:, None], self.probabilities, 0), rows, self.successors)
+        blocks, ranks = every_state(chosen), jnp.cumsum(chosen, dtype=jnp.int32)
+        count, usual = ranks[-1], math.ceil(len(blocks) * max(1.4 * share, 1 / 16))
+        places = jnp.full_like(blocks, len(blocks) - 1)
+        places = places.at[jnp.where(chosen, ranks - 1, len(blocks))].set(blocks, mode="drop")
+        probabilities = jnp.where(blocks[:, None] < count, take(self.probabilities, places), 0)
+        successors = take(self.successors, places)
+        return Tail(probabilities, take(rows, places), successors, count > usual, usual)
