@@ -142,6 +142,16 @@ def sum_by(values: Float[Any, " N"], places: Int[Any, " N"], size: int) -> Float
     return jax.ops.segment_sum(values, places, size)
 
 
+def first_true(flags: Bool[Array, " N"], size: int) -> tuple[Int[Array, " M"], Int[Array, ""]]:
+    """The first `size` places that are True, padded with the last place, and how many are.
+
+    `jnp.nonzero` takes three times as long.
+    """
+    ranks, places = jnp.cumsum(flags, dtype=jnp.int32), jnp.full(size, len(flags) - 1, jnp.int32)
+    found = places.at[jnp.where(flags, ranks - 1, size)]
+    return found.set(lax.iota(np.int32, len(flags)), mode="drop"), ranks[-1]
+
+
 def jitter(like: Float[Array, " N"]) -> Float[Array, " N"]:
     """Fixed numbers in [-0.5, 0.5) that follow no pattern of a model's."""
     hashed = lax.iota(np.uint32, len(like)) ** 2 * np.uint32(2654435761) >> 16

@@ -13,8 +13,8 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from jaxdp.arrays import matmul, row_max, row_sum
-from jaxdp.control import when
+from jaxdp.arrays import fused_reduce, matmul, row_max, row_sum
+from jaxdp.control import anywhere
 from jaxdp.model import MDP
 from jaxdp.model.policy import Policy, checked_policy, restrict
 
@@ -56,18 +56,22 @@ def finite_q_values(mdp: MDP, values: ArrayLike, discount: ArrayLike) -> Float[A
 def q_values(mdp: MDP, values: ArrayLike, discount: ArrayLike) -> Float[Array, "S A"]:
     """The value of taking each action once, and then receiving `values`, which may hold ±inf."""
     values = _values(mdp, values)
-    q = finite_q_values(mdp, jnp.where(jnp.isinf(values), 0, values), discount)
+
+    def plain(values: Float[Array, " S"]) -> Float[Array, "S A"]:
+        return _nan_if_invalid(mdp, finite_q_values(mdp, values, discount))
 
     # Left to `expect`, an infinity would meet a probability of 0 and give NaN.
-    def infinities() -> Float[Array, "S A"]:
+    def careful(values: Float[Array, " S"]) -> Float[Array, "S A"]:
         expect = lax.stop_gradient(mdp.transition).expect
         signed = (
-            jnp.where(expect((values == x).astype(q.dtype)) > 0, x, 0) for x in (jnp.inf, -jnp.inf)
+            jnp.where(expect((values == x).astype(mdp.dtype)) > 0, x, 0) for x in (jnp.inf, -jnp.inf)
         )
-        return zero_terminal(mdp.terminal, jnp.where(mdp.mask, sum(signed), 0)).astype(q.dtype)
+        infinities = jnp.where(mdp.mask & (discount != 0), sum(signed), 0).astype(mdp.dtype)
+        finite = plain(jnp.where(jnp.isinf(values), 0, values))
+        return finite + zero_terminal(mdp.terminal, infinities)
 
-    q += when(jnp.isinf(values).any() & (discount != 0), infinities, jnp.zeros_like(q))
-    return _nan_if_invalid(mdp, q)
+    (infinite,) = fused_reduce((jnp.logical_or, jnp.isinf(lax.stop_gradient(values)), False))
+    return lax.cond(anywhere(infinite), careful, plain, values)
 
 
 @functools.partial(jax.jit, inline=True)

@@ -13,23 +13,23 @@ T = TypeVar("T")
 
 
 @jax.custom_batching.custom_vmap
-def _anywhere(flags: Bool[Array, "*batch"]) -> Bool[Array, ""]:
+def anywhere(flags: Bool[Array, "*batch"]) -> Bool[Array, ""]:
     """Whether a flag is set in any element of any enclosing `vmap`."""
     return flags.any()
 
 
-_anywhere.def_vmap(lambda _, __, flags: (_anywhere(flags), False))
+anywhere.def_vmap(lambda _, __, flags: (anywhere(flags), False))
 
 
 def when(condition: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
     """Like `lax.cond`, which under `vmap` would do the work even if no element needed it."""
-    anywhere = _anywhere(condition)
+    needed = anywhere(condition)
 
     def chosen() -> T:
         # Outside a batch the two flags are one, and XLA drops the selection.
-        return jax.tree.map(functools.partial(jnp.where, condition == anywhere), work(), otherwise)
+        return jax.tree.map(functools.partial(jnp.where, condition == needed), work(), otherwise)
 
-    return lax.cond(anywhere, chosen, lambda: otherwise)
+    return lax.cond(needed, chosen, lambda: otherwise)
 
 
 def settle(step: Callable[[T], T], first: T) -> T:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -15,6 +16,7 @@ from jaxdp.memory import require_memory
 from jaxdp.model import MDP
 from jaxdp.model.policy import Policy, checked_policy, clean_policy, start_distribution
 from jaxdp.solvers import Status, settings
+from jaxdp.solvers.compilation import tuned
 from jaxdp.solvers.guard import first_that_holds, guarded
 from jaxdp.transitions.lottery import Chance, Lottery, draw
 
@@ -73,10 +75,10 @@ def simulate(
         f"{episodes:,} episodes of {max_steps:,} steps",
         "simulate fewer, or pass trajectories=False",
     )
-    key = _key(seed)
+    seed = np.int64(seed) if isinstance(seed, int) else seed  # type: ignore[assignment]
     first = start_distribution(mdp, start)
-    played, status = _play(mdp, policy, discount, first, key, episodes, max_steps, trajectories)
-    return guarded(played, status)
+    play = tuned(_play, mdp.transition, 5, 6, 7, fuse=False)
+    return guarded(*play(mdp, policy, discount, first, seed, episodes, max_steps, trajectories))
 
 
 def _key(seed: Any) -> PRNGKeyArray:
@@ -115,14 +117,14 @@ def _play(
     policy: Policy,
     discount: Float[Array, ""],
     start: Float[Array, " S"],
-    key: PRNGKeyArray,
+    seed: Any,
     episodes: int,
     max_steps: int,
     trajectories: bool,
 ) -> tuple[Episodes, Int[Array, ""]]:
     mdp, policy, discount, start = lax.stop_gradient((mdp, policy, discount, start))
     policy, valid = clean_policy(mdp, policy)
-    key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl=_GENERATOR)
+    key = jax.random.wrap_key_data(jax.random.bits(_key(seed), (2,), jnp.uint32), impl=_GENERATOR)
     starts, lanes = Lottery.of(start), min(episodes, _LANES)
     mixtures = Lottery.of(policy) if policy.ndim == 2 else None
     moves = mdp.transition if mixtures else mdp.transition.restrict(policy)

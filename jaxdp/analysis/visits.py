@@ -13,6 +13,7 @@ from jaxdp.arrays import transpose
 from jaxdp.model import MDP
 from jaxdp.model.policy import Policy, checked_policy, clean_policy, restrict, start_distribution
 from jaxdp.solvers import Status, linear, settings
+from jaxdp.solvers.compilation import tuned
 from jaxdp.solvers.dispatch import core
 from jaxdp.solvers.guard import first_that_holds, guarded
 from jaxdp.solvers.implicit import solve_linear
@@ -31,7 +32,8 @@ def occupancy(
     At discount 1 the policy must end from every state. `start` is as in `simulate`.
     """
     policy, first = checked_policy(mdp, policy), start_distribution(mdp, start)
-    visits, status = _occupancy(mdp.bare(), policy, settings.discount(discount), first)
+    find = tuned(_occupancy, mdp.transition, fuse=False)
+    visits, status = find(mdp.bare(), policy, settings.discount(discount), first)
     return guarded(visits, status)
 
 
@@ -69,7 +71,8 @@ def stationary_distribution(
     that ends counts nowhere, so the shares then sum to the chance that it never does.
     """
     policy, first = checked_policy(mdp, policy), start_distribution(mdp, start)
-    return guarded(*_stationary_distribution(core(mdp), policy, first))
+    find = tuned(_stationary_distribution, mdp.transition, fuse=False)
+    return guarded(*find(core(mdp), policy, first))
 
 
 @jax.jit

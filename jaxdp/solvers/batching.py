@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxdp.arrays import on_cpu
+from jaxdp.derivatives import push_forward
 from jaxdp.memory import available_bytes
 from jaxdp.transitions import Transition
 
@@ -32,6 +33,36 @@ def runs_alone(transition: Transition) -> bool:
 def batched_for(transition: Transition, function: Callable[..., T]) -> Callable[..., T]:
     """Make `vmap` of a function choose the faster way. It must close over no arrays."""
     return jax.custom_batching.sequential_vmap(function) if runs_alone(transition) else function
+
+
+def together_if_shared(function: Callable[[T], U], shared: Callable[[T], Any]) -> Callable[[T], U]:
+    """On CPU, `vmap` in lockstep only if some part of the argument is the same for all."""
+    if not on_cpu():
+        return function
+    chooser = jax.custom_batching.custom_vmap(function)
+
+    @chooser.def_vmap
+    def batch(_: int, batched: list[Any], argument: T) -> tuple[U, Any]:
+        apart = any(jax.tree.leaves(shared(batched[0])))
+        each = jax.custom_batching.sequential_vmap(chooser) if apart else function
+        return _batched(each, batched[0], argument)
+
+    return chooser
+
+
+def shortcut(quick: Callable[[T], U], plain: Callable[[T], U], argument: T) -> U:
+    """Take the quick way, unless `vmap` or a derivative applies. Neither may close over arrays."""
+    unbatched = jax.custom_batching.custom_vmap(quick)
+    unbatched.def_vmap(lambda _, batched, argument: _batched(plain, batched[0], argument))
+    chooser = jax.custom_jvp(lambda argument: unbatched(argument))
+    chooser.defjvp(lambda x, dx: push_forward(plain, *x, *dx), symbolic_zeros=True)
+    return chooser(argument)
+
+
+def _batched(function: Callable[[T], U], batched: Any, argument: T) -> tuple[U, Any]:
+    axes = jax.tree.map(lambda flag: 0 if flag else None, batched)
+    results = jax.vmap(function, (axes,))(argument)
+    return results, jax.tree.map(lambda _: True, results)
 
 
 def workers(devices: int = 1) -> int:

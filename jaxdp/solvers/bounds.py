@@ -61,7 +61,7 @@ def certify(problem: Problem, backup: Backup) -> Bounds:
     error = factor * residual / gap + unavoidable
     error += doubt / (gap - doubt) * (size + error)
     # Without a discount one backup proves nothing.
-    error = jnp.where(backup.complete & (gap > 0) & ~jnp.isnan(error), error, jnp.inf)
+    error = jnp.where((gap > 0) & ~jnp.isnan(error), error, jnp.inf)
     error *= 1 + 8 * unit
 
     target, noise = _target(problem, size), _noise(problem, after, slack)

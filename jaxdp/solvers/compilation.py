@@ -1,4 +1,4 @@
-"""Compile small programs for CPU, where starting a kernel costs more than running it.
+"""Options that cut the time to compile for CPU, and to start each kernel of a small program.
 
 Only an outermost `jit` may pass options to XLA, which refuses any that it does not know. So all of
 this applies only to our own `jit` calls, on the version that it was tested with.
@@ -12,21 +12,27 @@ import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxdp.arrays import on_cpu
-from jaxdp.transitions import Factored, Transition
+from jaxdp.hybrid import transforming
+from jaxdp.transitions import Dense, Factored, Transition
 
 T = TypeVar("T")
 
-# Set while tracing a program that will get the options below.
+# Limits on the work in a backup.
+_SMALL, _MEDIUM = 100_000, 2_000_000
+
+# Set while tracing a program that will get all the options below.
 small_program = jax.make_user_context(False)
 
 
 def compiler_options(work: int) -> dict[str, Any]:
     """Options for a program with this much work in a backup. Large kernels would run slower."""
-    if work > 100_000 or not on_cpu() or jax.__version_info__ >= (0, 11):
+    if work > _MEDIUM or not on_cpu() or jax.__version_info__ >= (0, 11):
         return {}
-    return {
-        # These cut compilation to a third.
-        "xla_cpu_use_fusion_emitters": False,
+    # This halves compilation, but leaves a backup's maximum to one core.
+    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
+    if work > _SMALL:
+        return options
+    return options | {
         "xla_cpu_copy_insertion_use_region_analysis": True,
         "xla_backend_optimization_level": 1,
         # These turn small products into plain code, in place of calls to a library.
@@ -35,16 +41,31 @@ def compiler_options(work: int) -> dict[str, Any]:
     }
 
 
-@functools.cache
-def outermost_jit(function: Callable[..., T], work: int, *static: int) -> Callable[..., T]:
-    options = compiler_options(work)
+def is_small(work: int) -> bool:
+    return work <= _SMALL and bool(compiler_options(work))
 
+
+def tuned(
+    function: Callable[..., T], transition: Transition, *static: int, fuse: bool = True
+) -> Callable[..., T]:
+    """A jitted function, with options unless it is being traced. `fuse` allows `one_kernel`."""
+    if transforming():
+        return function
+    if fuse and transition.work <= _SMALL:
+        return _with_options(function, _SMALL, static)
+    # A library does a dense model's work, whatever the options.
+    medium = transition.work <= _MEDIUM or isinstance(transition, Dense)
+    return _with_options(function, _MEDIUM, static) if medium else function
+
+
+@functools.cache
+def _with_options(function: Callable[..., T], work: int, static: tuple) -> Callable[..., T]:
     @functools.wraps(function)
     def traced(*arguments: Any) -> T:
-        with small_program(bool(options)):
+        with small_program(is_small(work)):
             return function(*arguments)
 
-    return jax.jit(traced, static_argnums=static, compiler_options=options)
+    return jax.jit(traced, static_argnums=static, compiler_options=compiler_options(work))
 
 
 def one_kernel(function: Callable[..., T]) -> Callable[..., T]:

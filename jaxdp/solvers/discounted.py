@@ -1,6 +1,7 @@
 """Discounted and total reward: the optimum, the soft optimum, and the value of a policy."""
 
 import dataclasses
+import functools
 import math
 from typing import Literal
 
@@ -9,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxdp.hybrid import is_traced, to_device, transforming, xp
+from jaxdp.hybrid import is_traced, transforming, xp
 from jaxdp.memory import require_memory
 from jaxdp.model import MDP
 from jaxdp.model.policy import Policy, checked_policy
-from jaxdp.solvers.dispatch import QUICK_ITERATIONS, conclude, core, fall_back, run
+from jaxdp.solvers.dispatch import QUICK_ITERATIONS, Kernel, conclude, fall_back, run
 from jaxdp.solvers.kernel import MAX_ITERATIONS, Plan, solve_one
 from jaxdp.solvers.methods import METHODS
 from jaxdp.solvers.problem import chain_of
@@ -104,41 +105,43 @@ def evaluate(
 ) -> Result:
     """The values of a policy of actions [S] or probabilities [S, A], certified as in `solve`."""
     settings = read_settings(mdp, discount, tolerance, max_iterations, values=initial_values)
-    checked = checked_policy(mdp, policy)
-
-    def find() -> Result:
-        chain, kept = _chain_and_copy(core(mdp), checked)
-        result = _solve(chain, settings, Plan(throw=throw))
-        if batch := result.status.shape:
-            kept = to_device(xp.broadcast_to(checked, batch + checked.shape).copy())
-        return dataclasses.replace(result, policy=kept)
-
-    return conclude(find, mdp, settings, throw, progress)
+    checked, plan = checked_policy(mdp, policy), Plan(throw=throw)
+    return conclude(lambda: _solve(mdp, settings, plan, checked), mdp, settings, throw, progress)
 
 
-@jax.jit
-def _chain_and_copy(mdp: MDP, policy: Policy) -> tuple[MDP, Policy]:
-    # A transfer of its own would take as long as a small solve.
-    return chain_of(mdp, policy), policy.copy()
-
-
-def _solve(mdp: MDP, settings: Settings, plan: Plan) -> Result:
+def _solve(mdp: MDP, settings: Settings, plan: Plan, policy: Policy | None = None) -> Result:
     """Try the ordinary solve, and leave what it can't certify at discount 1 to the total solver."""
+
+    def attempt(kernel: Kernel, settings: Settings) -> Result:
+        if policy is None:
+            return run(kernel, mdp, settings, plan)
+        return run(_following(kernel), mdp, settings, plan, policy)
+
     discount = settings.discount
     if is_traced(discount) or (discount.max(initial=0) if discount.ndim else discount) < 1:
-        return run(solve_one, mdp, settings, plan)
+        return attempt(solve_one, settings)
     limit = MAX_ITERATIONS if settings.max_iterations is None else settings.max_iterations
     # On a grid, the iterations grow with the side.
     patience = max(QUICK_ITERATIONS, math.isqrt(mdp.num_states)) * (
         1 if plan.method == "auto" else 100
     )
     brief = xp.asarray(xp.where(discount == 1, xp.minimum(limit, patience), limit), float)
-    first = run(solve_one, mdp, settings._replace(max_iterations=brief), plan)
+    first = attempt(solve_one, settings._replace(max_iterations=brief))
     status = first.status if is_traced(first.status) else np.asarray(first.status)
     cut_short = (status == Status.ITERATION_LIMIT.value) & (brief < limit)
     hard = cut_short | (status == Status.NEEDS_PLAIN_DISCOUNT.value)
     undiscounted = settings._replace(discount=np.float64(1), values=None)
-    return fall_back(first, hard, lambda: run(solve_total, mdp, undiscounted, plan))
+    return fall_back(first, hard, lambda: attempt(solve_total, undiscounted))
+
+
+@functools.cache
+def _following(kernel: Kernel) -> Kernel:
+    """A solver for the chain of a policy."""
+
+    def evaluate(mdp: MDP, settings: Settings, plan: Plan, policy: Policy) -> Result:
+        return dataclasses.replace(kernel(chain_of(mdp, policy), settings, plan), policy=policy)
+
+    return jax.jit(evaluate, static_argnums=2)
 
 
 def _values_to_start_from(mdp: MDP, policy: ArrayLike, discount: ArrayLike) -> ArrayLike:

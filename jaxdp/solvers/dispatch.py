@@ -18,7 +18,7 @@ from jaxdp.hybrid import is_traced, transforming
 from jaxdp.memory import require_memory
 from jaxdp.model import MDP
 from jaxdp.solvers.batching import lanes_that_fit, map_chunks
-from jaxdp.solvers.compilation import outermost_jit
+from jaxdp.solvers.compilation import tuned
 from jaxdp.solvers.guard import guarded, raise_on_failure
 from jaxdp.solvers.result import Result, Status
 from jaxdp.solvers.settings import Settings
@@ -50,8 +50,7 @@ def run(kernel: Kernel, mdp: MDP, settings: Settings, plan: Any, *shared: Any) -
         plan = plan._replace(throw=False)
     if mdp.batch_shape or shapes:
         return _batch(kernel, core(mdp), settings, plan, shared, shapes, traced)
-    compiled = kernel if traced else outermost_jit(kernel, mdp.transition.work, 2)
-    return compiled(core(mdp), settings, plan, *shared)
+    return tuned(kernel, mdp.transition, 2)(core(mdp), settings, plan, *shared)
 
 
 def fall_back(first: Result, needed: Bool[Array, "*batch"], second: Callable[[], Result]) -> Result:
@@ -149,7 +148,7 @@ def _batch(
     own_shapes = (mdp.batch_shape, *(shapes.get(name, ()) for name in settings._fields))
     indices, ranks = tuple(map(places, own_shapes)), tuple(map(len, own_shapes))
 
-    compiled = _solve_chunk if traced else outermost_jit(_solve_chunk, mdp.transition.work, 0, 4, 5)
+    compiled = tuned(_solve_chunk, mdp.transition, 0, 4, 5)
 
     def solve_chunk(chunk: np.ndarray | slice) -> Result:
         picked = jax.tree.map(lambda index: index[chunk], indices)

@@ -80,7 +80,7 @@ def _judge(problem: Problem, backup: Backup, before: _Progress) -> tuple[_Progre
     bounds, count = certify(problem, backup), before.iterations + 1
     # Where rounding is too coarse to rank policies they cycle, and the residual keeps rising.
     rises = before.rises + (bounds.residual > 1.01 * before.residual)
-    exhausted = backup.complete & bounds.exhausted(before.residual, problem.discount.gap)
+    exhausted = bounds.exhausted(before.residual, problem.discount.gap)
     exhausted |= rises > 100 + 2 * len(backup.best)
     unfinished = ~bounds.met & ~exhausted & (count < problem.max_iterations)
     # In a batch, an element that has finished asks for no accuracy.

@@ -16,6 +16,8 @@ from jaxdp import bellman
 from jaxdp.arrays import extremes, unit_roundoff
 from jaxdp.memory import require_memory
 from jaxdp.model import MDP, stack
+from jaxdp.solvers import shortlist
+from jaxdp.solvers.batching import shortcut
 from jaxdp.solvers.bounds import COARSEST_TARGET, backup_slack, natural_size
 from jaxdp.solvers.dispatch import conclude, core, run
 from jaxdp.solvers.guard import first_that_holds
@@ -24,6 +26,9 @@ from jaxdp.solvers.result import Result, Status
 from jaxdp.solvers.settings import Settings, read_settings
 
 Schedule = Callable[[Int[Array, ""]], MDP]
+
+# Making a shortlist of actions takes about a quarter as long as this many stages.
+_LONG = 32
 
 
 class _Plan(NamedTuple):
@@ -102,10 +107,28 @@ def _at(stacked: MDP, time: Any) -> MDP:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _induct(mdp: MDP, settings: Settings, plan: _Plan, schedule: Schedule | None) -> Result:
+    plain = functools.partial(_stage_by_stage, plan, False)
+    long = plan.horizon >= _LONG and schedule is None and settings.temperature is None
+    if not (long and shortlist.pays(mdp)):
+        return plain((mdp, settings, schedule))
+    # A batch shares one product in the plain way, and derivatives store less.
+    return shortcut(functools.partial(_stage_by_stage, plan, True), plain, (mdp, settings, None))
+
+
+def _stage_by_stage(
+    plan: _Plan, shortlisted: bool, task: tuple[MDP, Settings, Schedule | None]
+) -> Result:
+    mdp, settings, schedule = task
     soft, unit = settings.temperature is not None, unit_roundoff(mdp.dtype)
 
     def model_at(time: Any) -> MDP:
         return mdp if schedule is None else schedule(time)
+
+    final = jnp.zeros(mdp.num_states) if settings.values is None else settings.values
+    final = final.astype(mdp.dtype)
+    final = bellman.zero_terminal(model_at(max(plan.horizon - 1, 0)).terminal, final)
+    if shortlisted:
+        quick = shortlist.for_many_backups(mdp, final, pose(mdp, settings).discount.factor)
 
     # Reverse mode then stores one vector a stage, and recomputes the rest.
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -114,7 +137,9 @@ def _induct(mdp: MDP, settings: Settings, plan: _Plan, schedule: Schedule | None
         problem = pose(model, settings)
         # A state that is terminal now may be worth something at the next time.
         onward, factor = dataclasses.replace(model, terminal=None), problem.discount.factor
-        if problem.temperature is None:
+        if shortlisted:
+            values, decision = quick(later.values)
+        elif problem.temperature is None:
             values, decision = bellman.maximise(onward, later.values, factor)
         else:
             values, decision = bellman.soft_maximise(
@@ -134,9 +159,6 @@ def _induct(mdp: MDP, settings: Settings, plan: _Plan, schedule: Schedule | None
         stage = _Stage(values, decision, error, worst_error, size, largest)
         return stage, (values, decision) if plan.stages else None
 
-    final = jnp.zeros(mdp.num_states) if settings.values is None else settings.values
-    final = final.astype(mdp.dtype)
-    final = bellman.zero_terminal(model_at(max(plan.horizon - 1, 0)).terminal, final)
     size = abs(lax.stop_gradient(final)).max()
     decision = jnp.zeros_like(mdp.rewards) if soft else jnp.zeros(mdp.num_states, jnp.int32)
     last = _Stage(final, decision, unit * size, unit * size, size, size)

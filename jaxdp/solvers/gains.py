@@ -35,9 +35,8 @@ def relative_solve(
     """Converges if the states that share an anchor form a closed set with one optimal gain."""
     undiscounted = Discount.of(jnp.ones((), float), mdp.dtype)
     problem = Problem(mdp, undiscounted, limit, tolerance, anchors=anchors)
-    first = start.from_zero(problem) if bias is None else start.from_values(problem, bias)
-    last = iterate(problem, METHODS["auto"], first)
-    (values, best, policy, _), bounds = last.backup, last.bounds
+    last = iterate(problem, METHODS["auto"], start.best_available(problem, bias))
+    (values, best, policy), bounds = last.backup, last.bounds
     gain, met = take(best - values, anchors), bounds.met
     return Gains(
         gain, problem.centre(best), policy, bounds.error, met, last.exhausted, last.iterations

@@ -85,12 +85,9 @@ def refusal(mdp: MDP, settings: Settings) -> Int[Array, ""]:
 
 def _find(problem: Problem, settings: Settings, plan: Plan) -> Result:
     mdp = problem.mdp
-    if settings.values is not None:
-        first = start.from_values(problem, settings.values)
-    elif plan[:2] == ("auto", 0) and problem.temperature is None and start.shortlist_pays(mdp):
-        first = start.from_shortlist(problem)
-    else:
-        first = start.from_zero(problem)
+    # A textbook method, or a history, shows every step from zero.
+    plain = plan[:2] != ("auto", 0) and settings.values is None
+    first = start.from_zero(problem) if plain else start.best_available(problem, settings.values)
     finish = functools.partial(_finish, plan)
     result = batched_for(mdp.transition, finish)(problem, first, refusal(mdp, settings))
     return dataclasses.replace(result, discount=settings.discount.astype(float))

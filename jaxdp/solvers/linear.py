@@ -4,6 +4,7 @@ No one method is safe and quick everywhere. Krylov steps come first and are drop
 fail; sweeps always converge; a direct solve takes over once those have cost as much as it would.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from jaxdp.bellman import zero_terminal
 from jaxdp.control import when
 from jaxdp.model import MDP
 from jaxdp.model.policy import Policy
+from jaxdp.solvers import doubling
 from jaxdp.solvers.batching import runs_alone
 from jaxdp.solvers.bounds import RELATIVE_TARGET
 from jaxdp.solvers.compilation import fits_one_kernel, one_kernel
@@ -259,6 +261,12 @@ def _sweep_while_fast(
 def _accelerate(
     system: System, target: Float[Array, " S"], reduction: Float[Array, ""], budget: Int[Array, ""]
 ) -> tuple[Float[Array, " S"], Float[Array, ""], Int[Array, ""]]:
+    if system.anchors is None and (ahead := doubling.only_successors(system.chain)) is not None:
+        weights = dataclasses.replace(system, transposed=False).carry(jnp.ones_like(target))
+        solution, fall, steps = doubling.accumulate(
+            ahead, weights, target, reduction, system.transposed
+        )
+        return system.centre(solution), fall, steps
     if system.chain.work < _PROBED_WORK:
         # Neither a transpose's scatter nor a batch's products can be emitted inline.
         alone = runs_alone(system.chain) and not system.transposed

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxdp import bellman
 from jaxdp.arrays import pytree, take, unit_roundoff
@@ -47,8 +47,6 @@ class Backup(NamedTuple):
     values: Float[Array, " S"]
     best: Float[Array, " S"]
     policy: Policy
-    # False if some actions were left out unchecked, so that it proves nothing.
-    complete: Bool[Array, ""]
 
 
 @pytree
@@ -71,7 +69,7 @@ class Problem:
                 self.mdp, values, self.discount.factor, self.temperature
             )
             policy = jnp.exp(log_policy)
-        return Backup(values, best, policy, jnp.bool_(True))
+        return Backup(values, best, policy)
 
     def centre(self, values: Float[Array, " S"]) -> Float[Array, " S"]:
         """Drop the common level of the values where it cancels, and the rounding that it brings."""

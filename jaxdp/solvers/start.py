@@ -8,11 +8,24 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxdp import bellman
-from jaxdp.arrays import extremes, row_max, take
-from jaxdp.model import MDP
+from jaxdp.control import when
+from jaxdp.solvers import shortlist
+from jaxdp.solvers.batching import batched_for, together_if_shared
 from jaxdp.solvers.bounds import certify
 from jaxdp.solvers.problem import Backup, Problem
 from jaxdp.transitions import Dense
+
+
+def best_available(problem: Problem, values: Float[Array, " S"] | None) -> Backup:
+    """From the values given, or else from a shortlist of actions where that pays."""
+    mdp = problem.mdp
+    if values is not None:
+        return from_values(problem, values)
+    if problem.temperature is not None or not shortlist.pays(mdp):
+        return from_zero(problem)
+    if isinstance(mdp.transition, Dense):
+        return together_if_shared(_from_shortlist, lambda problem: problem.mdp)(problem)
+    return batched_for(mdp.transition, _from_shortlist)(problem)
 
 
 def from_zero(problem: Problem) -> Backup:
@@ -23,7 +36,7 @@ def from_zero(problem: Problem) -> Backup:
         return problem.backup(zeros)
     best, policy = mdp.transition.maximise(None, functools.partial(bellman.score, mdp, 0))
     best, policy = (bellman.zero_terminal(mdp.terminal, x) for x in (best, policy))
-    return Backup(zeros, best, policy, jnp.bool_(True))
+    return Backup(zeros, best, policy)
 
 
 def from_values(problem: Problem, values: Float[Array, " S"]) -> Backup:
@@ -32,65 +45,29 @@ def from_values(problem: Problem, values: Float[Array, " S"]) -> Backup:
     return problem.backup(problem.centre(jnp.where(trivial, 0, values.astype(problem.mdp.dtype))))
 
 
-def shortlist_pays(mdp: MDP) -> bool:
-    """Whether reading the transitions costs far more than choosing among their rows."""
-    dense = isinstance(mdp.transition, Dense)
-    return dense and not mdp.can_end and mdp.num_states >= 256 and mdp.num_actions >= 4
-
-
 class _Progress(NamedTuple):
-    backup: Backup
+    values: Float[Array, " S"]
+    best: Float[Array, " S"]
     residual: Float[Array, ""]
     unfinished: Bool[Array, ""]
 
 
-def from_shortlist(problem: Problem) -> Backup:
-    """Iterate on the likeliest actions alone, and try to rule the others out unseen.
-
-    One product at reference values u bounds every later one: P v ≤ P u + max(v - u). Where the
-    chain mixes fast, v - u is nearly constant and few actions survive that test. Neither u nor
-    the shortlist depends on the discount, so a batch of discounts shares both.
-    """
+def _from_shortlist(problem: Problem) -> Backup:
+    """Iterate on the shortlist while that is fast, and read the rest only if it may matter."""
     mdp, factor = problem.mdp, problem.discount.factor
-    assert isinstance(mdp.transition, Dense)
-    num_states, num_actions = mdp.transition.shape
-    reference = problem.centre(from_zero(problem).best)
-    expected = mdp.transition.expect(reference)
-
-    q = bellman.score(mdp, 1, expected)
-    top, leaders = row_max(q)
-    leading = jnp.arange(num_actions) == leaders[:, None]
-    gaps = jnp.where(leading, jnp.inf, top[:, None] - q).ravel()
-    # Only float32 has a fast top-k, and the choice needs no precision.
-    _, rivals = lax.top_k(-(gaps / jnp.ptp(top)).astype(jnp.float32), num_states // 2)
-    cutoff = gaps[rivals].max()
-    rival_states, rival_actions = jnp.divmod(rivals, num_actions)
-    states = jnp.concatenate([jnp.arange(num_states, dtype=jnp.int32), rival_states])
-    actions = jnp.concatenate([leaders, rival_actions])
-    rows = mdp.transition.select(actions, states)
-
-    def backup(values: Float[Array, " S"]) -> Backup:
-        q = bellman.score(mdp, factor, rows.expect(values)[:, 0], lambda x: x[states, actions])
-        best = q[:num_states].at[rival_states].max(q[num_states:])
-        candidates = jnp.where(q == take(best, states), actions, num_actions)
-        policy = candidates[:num_states].at[rival_states].min(candidates[num_states:])
-        return Backup(values, best, policy, jnp.bool_(True))
+    # Ranked without regard to the discount, dense rows serve a whole batch in one product.
+    ranking = 1 if (dense := isinstance(mdp.transition, Dense)) else factor
+    listed = shortlist.Shortlist.of(mdp, problem.centre(from_zero(problem).best), factor, ranking)
 
     def step(progress: _Progress) -> _Progress:
-        latest = backup(problem.centre(progress.backup.best))
+        latest = listed.backup(problem.centre(progress.best))
         bounds = certify(problem, latest)
-        low, high = extremes(latest.values - reference)
-        promising = (2 * bounds.residual < progress.residual) & (high - low < 4 * cutoff)
-        return _Progress(latest, bounds.residual, promising & ~bounds.met)
+        promising = (1.5 * bounds.residual < progress.residual) & listed.near(latest.values, 16)
+        return _Progress(*latest[:2], bounds.residual, promising & ~bounds.met)
 
-    best, policy = row_max(bellman.score(mdp, factor, expected))
-    yes = jnp.bool_(True)
-    first = _Progress(Backup(reference, best, policy, yes), jnp.array(jnp.inf, mdp.dtype), yes)
-    last = lax.while_loop(lambda progress: progress.unfinished, step, first).backup
-
-    listed = leading.at[rival_states, rival_actions].set(True)
-    ceilings = jnp.where(listed, -jnp.inf, bellman.score(mdp, factor, expected))
-    rise = extremes(last.values - reference)[1]
-    size = abs(reference).max() + abs(last.values).max()
-    margin = factor * rise + 2 * mdp.rounding.slack(size, abs(last.best).max())
-    return last._replace(complete=jnp.all(row_max(ceilings)[0] + margin <= last.best))
+    first = _Progress(*listed.at_reference[:2], jnp.array(jnp.inf, mdp.dtype), jnp.bool_(True))
+    values, best, *_ = lax.while_loop(lambda progress: progress.unfinished, step, first)
+    if not dense:
+        return problem.backup(problem.centre(best))
+    last = listed.backup(values)
+    return when(~listed.covers(mdp, last), lambda: problem.backup(values), last)

@@ -18,7 +18,7 @@ from jaxdp.model import MDP
 from jaxdp.progress import progress_line
 from jaxdp.solvers import SolveError, solve
 from jaxdp.solvers.batching import chunk_size, padded
-from jaxdp.solvers.compilation import compiler_options, small_program
+from jaxdp.solvers.compilation import is_small, small_program
 from jaxdp.solvers.dispatch import optimistic
 from jaxdp.sweeps.axes import Axis
 from jaxdp.sweeps.program import Chunk, run_program
@@ -195,7 +195,7 @@ def _shapes(
     call: Callable[..., Any], plain: Mapping[str, Any], numbers: Mapping[str, np.ndarray]
 ) -> Any:
     # As the program will be traced, so that it finds the solver's trace in JAX's cache.
-    with optimistic(True), small_program(bool(compiler_options(0))):
+    with optimistic(True), small_program(is_small(0)):
         first = {name: values[0] for name, values in numbers.items()}
         return jax.eval_shape(lambda point: call(**{**plain, **point}), first)
 

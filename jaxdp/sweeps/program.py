@@ -3,7 +3,6 @@
 import functools
 import math
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,9 +16,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxdp.arrays import on_cpu
 from jaxdp.solvers import Status
 from jaxdp.solvers.batching import chunk_size, in_parallel, lanes_that_fit, padded, workers
-from jaxdp.solvers.compilation import compiler_options, small_program
+from jaxdp.solvers.compilation import compiler_options, is_small, small_program
 from jaxdp.solvers.dispatch import optimistic
 from jaxdp.solvers.guard import status_of
+from jaxdp.sweeps.footprint import footprint, size_of
 
 MAX_POINTS = 10**9
 # On CPU, the points that run in lockstep should fit in a core's cache together.
@@ -82,13 +82,13 @@ class _Program:
 
     def __init__(self, function: Callable[..., Any], axes: Mapping[str, np.ndarray]) -> None:
         self._axes, self.optimistic = list(axes.values()), optimistic.value
-        for small in bool(compiler_options(0)), False:
+        for small in is_small(0), False:
             with small_program(small):
                 traced, shapes = jax.make_jaxpr(
                     lambda *point: function(**dict(zip(axes, point, strict=True))),
                     return_shape=True,
                 )(*(values[0] for values in self._axes))
-            if not small or _options(traced.jaxpr):
+            if not small or is_small(footprint(traced.jaxpr).largest):
                 break
         trace, literals = _without_literals(traced.jaxpr)
         mesh = _mesh()
@@ -96,10 +96,14 @@ class _Program:
         self._constants = jax.device_put([*traced.consts, *literals], everywhere)
         self._structure, self._lock = jax.tree.structure(shapes), threading.Lock()
         self._compiled: set[int] = set()
-        self.count, size = math.prod(map(len, self._axes)), _footprint(trace.jaxpr)
+        self.count = math.prod(map(len, self._axes))
+        # Bytes for a few of the largest array.
+        size = 64 * footprint(trace.jaxpr).per_point
         if on_cpu():
             self.largest_chunk = min(max(128, 2**24 // size), 2**28 // size)
-            self._executable = _executable(trace, max(1, _CACHE_BYTES // size))
+            # In lockstep, points read what they share only once.
+            room = max([_CACHE_BYTES, *(8 * size_of(x) for x in trace.jaxpr.constvars)])
+            self._executable = _executable(trace, max(1, room // size))
         else:
             self.largest_chunk = lanes_that_fit(size)
             self._executable = _executable(trace, MAX_POINTS)
@@ -150,32 +154,8 @@ def _without_literals(jaxpr: Jaxpr) -> tuple[_Trace, list[np.ndarray]]:
     return _Trace(key, jaxpr), list(hoisted.values())
 
 
-# Each sweep's trace holds the same solver. Weak, since a trace may also hold the user's arrays.
-_FOOTPRINTS: weakref.WeakKeyDictionary[Jaxpr, int] = weakref.WeakKeyDictionary()
-
-
-def _footprint(jaxpr: Jaxpr) -> int:
-    """Roughly the bytes that one point needs: a few of the largest array that it computes."""
-    if jaxpr in _FOOTPRINTS:
-        return _FOOTPRINTS[jaxpr]
-    largest = 512
-    for equation in jaxpr.eqns:
-        for name in equation.outvars:
-            largest = max(largest, 64 * getattr(name.aval, "size", 0))
-        # The branches for other platforms hold dense fallbacks that never run here.
-        if not (on_cpu() and equation.params.get("branches_platforms")):
-            inner = jax.extend.core.jaxprs_in_params(equation.params)
-            largest = max(largest, *map(_footprint, inner), 0)
-    _FOOTPRINTS[jaxpr] = largest
-    return largest
-
-
 def _mesh() -> Mesh | None:
     return Mesh(jax.local_devices(), "points") if jax.local_device_count() > 1 else None
-
-
-def _options(jaxpr: Jaxpr) -> dict[str, Any]:
-    return compiler_options(_footprint(jaxpr) // 64)
 
 
 @functools.lru_cache(32)
@@ -197,4 +177,4 @@ def _executable(trace: _Trace, lanes: int) -> Any:
         # Each device loops on its own, where a sharded `vmap` would confer at every iteration.
         specs = PartitionSpec(), PartitionSpec("points")
         run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=specs[1], check_vma=False)
-    return jax.jit(run, compiler_options=_options(trace.jaxpr))
+    return jax.jit(run, compiler_options=compiler_options(footprint(trace.jaxpr).largest))

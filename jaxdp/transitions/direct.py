@@ -26,9 +26,9 @@ def cost(chain: Transition) -> Int[Array, ""] | int | None:
     size, sweep = chain.shape[0], chain.work + _LAUNCH
     dense = host_lu.dense_work(size) // sweep
     if on_cpu() and _uses_host(chain):
-        # Sparse factors take about this much work a state, for the narrowest bands and wider ones.
-        width = max(map(abs, chain.offsets)) if isinstance(chain, Banded) else 100
-        sparse = (size * (1500 + 40 * width) + 10**6) // sweep + 64
+        reach = host_lu.reach(chain)
+        each = 150 * reach if reach <= host_lu.NARROW else 1500 + 40 * reach
+        sparse = (size * each + 10**6) // sweep + 64
         if not isinstance(chain, Factored):
             return min(dense, sparse, 2**24)
         # Its rows can be far longer than its work suggests, and the factors pay for every entry.

@@ -1,17 +1,21 @@
-"""Sparse LU through SciPy, for a chain whose arrays are on the host."""
+"""LU factorisations through SciPy, for a chain whose arrays are on the host."""
 
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from jaxdp.memory import available_bytes
+from jaxdp.memory import available_bytes, require_memory
+from jaxdp.transitions.banded import Banded
+from jaxdp.transitions.base import Transition
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 # A dense LU factorisation of this size takes about a second and 400 MB.
 MAX_DENSE = 4096
+# Where no step is longer, LAPACK's band solver is several times faster than a sparse one.
+NARROW = 8
 
 
 def dense_work(size: int) -> int:
@@ -21,23 +25,57 @@ def dense_work(size: int) -> int:
 
 def solve(transposed: bool, *arguments: Any) -> np.ndarray:
     """NaN if the factors would be too large, or their dense part more work than is allowed."""
+    chain, discounts, target, allowed = jax.tree.map(np.asarray, arguments)
+    try:
+        if reach(chain) <= NARROW:
+            solution = _solve_band(chain, discounts, target, transposed)
+        else:
+            solution = _solve_sparse(chain, discounts, target, transposed, allowed)
+    except (MemoryError, RuntimeError, np.linalg.LinAlgError):
+        return np.full_like(target, np.nan)
+    return solution.astype(target.dtype)
+
+
+def reach(chain: Transition) -> int:
+    """How many states away a step can lead, or 100 as a guess."""
+    return max(map(abs, chain.offsets)) if isinstance(chain, Banded) else 100
+
+
+def _solve_band(
+    chain: Banded, discounts: np.ndarray, target: np.ndarray, transposed: bool
+) -> np.ndarray:
+    from scipy.linalg import solve_banded
+
+    size, width = len(target), 2 * reach(chain)
+    require_memory(8 * size * (8 * width + 12), "a band matrix", "sweeps need less")
+    # In the order 0, S - 1, 1, S - 2 and so on, even the steps that wrap around are short.
+    place = np.minimum(np.arange(0, 2 * size, 2), np.arange(2 * size - 1, 0, -2))
+    matrix, ordered = np.zeros((2 * width + 1, size)), np.empty(size)
+    matrix[width], ordered[place] = 1, target
+    for offset, band in zip(chain.offsets, chain.bands, strict=True):
+        rows, columns = (place, np.roll(place, -offset))[:: -1 if transposed else 1]
+        matrix[width + rows - columns, columns] -= discounts * band[:, 0]
+    return solve_banded((width, width), matrix, ordered, check_finite=False)[place]
+
+
+def _solve_sparse(
+    chain: Any, discounts: np.ndarray, target: np.ndarray, transposed: bool, allowed: float
+) -> np.ndarray:
     from scipy import sparse
 
-    chain, discounts, target, allowed = jax.tree.map(np.asarray, arguments)
-    failure = np.full_like(target, np.nan)
     probabilities = chain.to_scipy(max(MAX_DENSE**2, 64 * len(target)))
     if probabilities is None:
-        return failure
+        raise MemoryError
     if allowed < _sparse_work(len(target)) and allowed < _sparse_work(_front(probabilities)):
-        return failure
+        raise RuntimeError("the factors would take too long")
     matrix = sparse.eye_array(len(target)) - sparse.diags_array(discounts) @ probabilities
     matrix = matrix.T if transposed else matrix
-    try:
-        solution = _factor_and_solve(matrix, target.astype(float))
-    except (MemoryError, RuntimeError, np.linalg.LinAlgError):
-        return failure
-    exact = np.abs(matrix @ solution - target).max() <= 1e-9 * np.abs(solution).max()
-    return solution.astype(target.dtype) if exact else failure
+    # Minimum degree halves the factors of a grid, but takes quadratic time over a hub.
+    ordering = "MMD_AT_PLUS_A" if isinstance(chain, Banded) else "COLAMD"
+    solution = _factor_and_solve(matrix, target.astype(float), ordering)
+    if not np.abs(matrix @ solution - target).max() <= 1e-9 * np.abs(solution).max():
+        raise MemoryError("the factors met their cap")
+    return solution
 
 
 def _sparse_work(front: int) -> int:
@@ -65,7 +103,7 @@ def _front(probabilities: "csr_array") -> int:
     return hubs + min(int(abs(place[rows] - place[columns]).max(initial=0)), cycles)
 
 
-def _factor_and_solve(matrix: "csr_array", target: np.ndarray) -> np.ndarray:
+def _factor_and_solve(matrix: "csr_array", target: np.ndarray, ordering: str) -> np.ndarray:
     from scipy.sparse import linalg
 
     if len(target) <= MAX_DENSE and matrix.nnz > len(target) ** 2 / 50:
@@ -75,7 +113,7 @@ def _factor_and_solve(matrix: "csr_array", target: np.ndarray) -> np.ndarray:
     fill = min(max(30, MAX_DENSE**2 / matrix.nnz), available_bytes() / 48 / matrix.nnz)
     if fill < 3:
         raise MemoryError
-    factors = linalg.spilu(
-        matrix.tocsc(), drop_tol=0, fill_factor=fill, diag_pivot_thresh=0, panel_size=2, relax=1
-    )
+    # With its default `relax`, minimum degree has taken 500 times as long.
+    options = {"drop_tol": 0, "diag_pivot_thresh": 0, "panel_size": 2, "relax": 1}
+    factors = linalg.spilu(matrix.tocsc(), fill_factor=fill, permc_spec=ordering, **options)
     return factors.solve(target)

@@ -78,14 +78,18 @@ class Sparse(Listed):
             highest = highest.at[tail.rows].max(possible)
         return self._unpack(highest)
 
+    def select(self, actions: Int[Array, " N"], states: Int[Array, " N"]) -> "Sparse":
+        """The rows of some state-action pairs, each as a state with one action, less the tail."""
+        rows = self._row(states, actions)
+        return Sparse(take(self.probabilities, rows), take(self.successors, rows), (len(rows), 1))
+
     def restrict(self, policy: Int[Array, " S"]) -> "Sparse":
-        rows = self._row(every_state(policy), policy)
-        tail = self.tail
-        if tail is not None:
-            states = self._pair(tail.rows) // self.size[1]
-            tail = tail.only(take(rows, states) == tail.rows, states, 1 / self.size[1])
-        probabilities, successors = take(self.probabilities, rows), take(self.successors, rows)
-        return Sparse(probabilities, successors, (len(policy), 1), tail)
+        chain = self.select(policy, every_state(policy))
+        if self.tail is None:
+            return chain
+        states = self._pair(self.tail.rows) // self.size[1]
+        chosen = self._row(states, take(policy, states)) == self.tail.rows
+        return replace(chain, tail=self.tail.only(chosen, states, 1 / self.size[1]))
 
     def mix(self, policy: Float[Array, "S A"]) -> "Sparse":
         weighted = self._reweight(lambda weights, pairs: weights * take(policy.ravel(), pairs))

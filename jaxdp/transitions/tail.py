@@ -6,9 +6,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdp.arrays import pytree, row_sum, static, sum_by, take
+from jaxdp.arrays import first_true, pytree, row_sum, static, sum_by, take
 from jaxdp.control import when
-from jaxdp.transitions.base import every_state
 
 # A tail with fewer entries is read as fast as it is sorted.
 _WORTH_SORTING = 2**15
@@ -48,10 +47,9 @@ class Tail:
         """
         if self.successors.size < _WORTH_SORTING or share > 0.5:
             return Tail(jnp.where(chosen[:, None], self.probabilities, 0), rows, self.successors)
-        blocks, ranks = every_state(chosen), jnp.cumsum(chosen, dtype=jnp.int32)
-        count, usual = ranks[-1], math.ceil(len(blocks) * max(1.4 * share, 1 / 16))
-        places = jnp.full_like(blocks, len(blocks) - 1)
-        places = places.at[jnp.where(chosen, ranks - 1, len(blocks))].set(blocks, mode="drop")
-        probabilities = jnp.where(blocks[:, None] < count, take(self.probabilities, places), 0)
+        places, count = first_true(chosen, len(chosen))
+        usual = math.ceil(len(chosen) * max(1.4 * share, 1 / 16))
+        filled = jnp.arange(len(chosen))[:, None] < count
+        probabilities = jnp.where(filled, take(self.probabilities, places), 0)
         successors = take(self.successors, places)
         return Tail(probabilities, take(rows, places), successors, count > usual, usual)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxdp
-from jaxdp.solvers import start
+from jaxdp.solvers import shortlist
 from tests.reference import Case, policy_iteration, random_rows
 
 SIZE, ACTIONS = 256, 4
@@ -47,7 +47,7 @@ def model(name):
 def test_the_bound_holds_whether_or_not_actions_are_ruled_out(name, dtype):
     rows, rewards = (x.astype(dtype) for x in model(name))
     mdp = Case(rows, rewards).build()
-    assert start.shortlist_pays(mdp)
+    assert shortlist.pays(mdp)
     rows, states = rows / rows.sum(-1, keepdims=True, dtype=float), np.arange(SIZE)
     for discount in 0.0, 0.5, 0.95, 0.9999:
         truth, _ = policy_iteration(rows, rewards.astype(float), discount)

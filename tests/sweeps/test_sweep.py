@@ -8,7 +8,7 @@ import pytest
 
 import jaxdp
 from jaxdp import MDP, Status
-from jaxdp.sweeps import program
+from jaxdp.sweeps.footprint import footprint
 from tests.reference import compilations, policy_iteration, random_rows
 
 _rng = np.random.default_rng(0)
@@ -118,7 +118,7 @@ def test_refusals(function, axes, error, message):
 
 def test_measuring_a_trace_does_not_keep_it_alive():
     jaxpr = jax.make_jaxpr(lambda x: x * 2)(np.ones(100)).jaxpr.replace()
-    assert program._footprint(jaxpr) == 6400
+    assert footprint(jaxpr) == (100, 100)
     watched = weakref.ref(jaxpr)
     del jaxpr
     gc.collect()
