@@ -64,7 +64,8 @@ def q_values(mdp: MDP, values: ArrayLike, discount: ArrayLike) -> Float[Array, "
     def careful(values: Float[Array, " S"]) -> Float[Array, "S A"]:
         expect = lax.stop_gradient(mdp.transition).expect
         signed = (
-            jnp.where(expect((values == x).astype(mdp.dtype)) > 0, x, 0) for x in (jnp.inf, -jnp.inf)
+            jnp.where(expect((values == x).astype(mdp.dtype)) > 0, x, 0)
+            for x in (jnp.inf, -jnp.inf)
         )
         infinities = jnp.where(mdp.mask & (discount != 0), sum(signed), 0).astype(mdp.dtype)
         finite = plain(jnp.where(jnp.isinf(values), 0, values))

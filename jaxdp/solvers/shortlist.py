@@ -74,7 +74,7 @@ class Shortlist:
             states,
             actions,
             mdp.transition.select(actions, states),
-            bellman.score(mdp, 0, 0, lambda table: table[states, actions]),
+            jnp.where(mdp.mask, mdp.rewards, -jnp.inf)[states, actions],
             jnp.asarray(factor),
             cutoff,
             Backup(reference, *row_max(q)),
@@ -126,7 +126,7 @@ def _width(transition: Dense | Sparse) -> int:
 
 def _quantile(gaps: Float[Array, " N"], share: float) -> Float[Array, ""]:
     """A gap that about this share of all do not exceed."""
-    sample = take(gaps, np.random.default_rng(0).integers(len(gaps), size=_SAMPLE, dtype=np.int32))
+    sample = gaps[np.random.default_rng(0).integers(len(gaps), size=_SAMPLE, dtype=np.int32)]
     # Only float32 has a fast top-k. The choice needs no precision, and logarithms keep the range.
     _, closest = lax.top_k(-jnp.log(sample).astype(jnp.float32), max(1, int(share * _SAMPLE)))
     return sample[closest[-1]]

@@ -222,8 +222,12 @@ def highest_possible(
 
 
 def probabilities_or_nan(probabilities: Float[Array, "..."]) -> Float[Array, "..."]:
+    if on_host(probabilities) and probabilities.min(initial=0) >= 0:
+        return probabilities
     return xp.where(probabilities >= 0, probabilities, jnp.nan)
 
 
 def scaled(probabilities: Float[Array, "..."], factors: Float[Array, "..."]) -> Float[Array, "..."]:
-    return xp.where(factors == 0, 0, probabilities) * factors
+    product = xp.where(factors == 0, 0, probabilities)
+    product *= factors  # NumPy then needs no second copy
+    return product
