@@ -33,29 +33,36 @@ def sealed(function: Callable[..., T], *arguments: Any) -> T:
     In reverse mode, `lax.scan` and `lax.map` inline a bare call, and the derivative that follows
     is wrong without a word. They can't look inside a primitive.
     """
+    return shortcut(function, function, *arguments)
+
+
+def shortcut(quick: Callable[..., T], function: Callable[..., T], *arguments: Any) -> T:
+    """Call a quicker twin of a function, unless `vmap` or a derivative applies."""
     leaves, inputs = jax.tree.flatten(arguments)
     outputs = jax.tree.structure(jax.eval_shape(function, *arguments))
 
-    def flat(*leaves: Array) -> list[Array]:
-        return jax.tree.leaves(function(*jax.tree.unflatten(inputs, leaves)))
+    def flat(chosen: Callable[..., T]) -> Flat:
+        return lambda *leaves: jax.tree.leaves(chosen(*jax.tree.unflatten(inputs, leaves)))
 
-    return jax.tree.unflatten(outputs, _sealed.bind(*leaves, function=flat))
-
-
-def _call(*leaves: Array, function: Flat) -> list[Array]:
-    return function(*leaves)
+    found = _sealed.bind(*leaves, function=flat(function), quick=flat(quick))
+    return jax.tree.unflatten(outputs, found)
 
 
-def _shapes(*leaves: Any, function: Flat) -> list[Any]:
+def _call(*leaves: Array, function: Flat, quick: Flat) -> list[Array]:
+    return quick(*leaves)
+
+
+def _shapes(*leaves: Any, function: Flat, quick: Flat) -> list[Any]:
     return jax.make_jaxpr(function)(*leaves).out_avals
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], function: Flat) -> tuple:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], function: Flat, quick: Flat) -> tuple:
     return push_forward(lambda leaves: function(*leaves), list(primals), list(tangents))
 
 
-def _batch(leaves: Sequence[Array], axes: Sequence[int | None], function: Flat) -> tuple:
-    outputs = _sealed.bind(*leaves, function=jax.vmap(function, tuple(axes)))
+def _batch(leaves: Sequence[Array], axes: Sequence[Any], function: Flat, quick: Flat) -> tuple:
+    batched = jax.vmap(function, tuple(axes))
+    outputs = _sealed.bind(*leaves, function=batched, quick=batched)
     return outputs, [0] * len(outputs)
 
 

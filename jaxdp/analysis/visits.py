@@ -12,7 +12,7 @@ from jaxdp import bellman
 from jaxdp.arrays import transpose
 from jaxdp.model import MDP
 from jaxdp.model.policy import Policy, checked_policy, clean_policy, restrict, start_distribution
-from jaxdp.solvers import Status, linear, settings
+from jaxdp.solvers import Status, settings
 from jaxdp.solvers.compilation import tuned
 from jaxdp.solvers.dispatch import core
 from jaxdp.solvers.guard import first_that_holds, guarded
@@ -21,6 +21,7 @@ from jaxdp.solvers.kernel import Plan, solve_one
 from jaxdp.solvers.limits import LongRun
 from jaxdp.solvers.problem import Discount, chain_of
 from jaxdp.solvers.settings import Settings
+from jaxdp.solvers.system import System
 
 
 def occupancy(
@@ -54,7 +55,7 @@ def _occupancy(
         (jnp.bool_(True), status),
     )
 
-    system = linear.System.of(chain, policy, Discount.of(discount, mdp.dtype))
+    system = System.of(chain, policy, Discount.of(discount, mdp.dtype))
     visits = solve_linear(system, start.astype(mdp.dtype), status == 0, True, transposed=True)
     policy = clean_policy(mdp, policy)[0]
     if policy.ndim == 1:

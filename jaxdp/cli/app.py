@@ -12,8 +12,8 @@ from typing import Any
 import typer
 from rich.markup import escape
 
-from jaxdp.cli import catalog, commands, files, ranges, sources
-from jaxdp.cli.catalog import Model, Parameter
+from jaxdp.cli import catalog, commands, paths, ranges, sources
+from jaxdp.cli.catalog import CRITERIA, Model, Parameter
 from jaxdp.cli.job import Job
 from jaxdp.display.text import printable
 
@@ -21,12 +21,6 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "solve": commands.solve,
     "sweep": commands.sweep,
     "play": commands.play,
-}
-_CRITERIA = {
-    "discount": (float, "from 0 to 1, where 1 means total reward."),
-    "horizon": (int, "plan this many decisions, undiscounted by default, and show the first."),
-    "temperature": (float, "use the soft, log-sum-exp backup."),
-    "tolerance": (float, "the absolute error allowed."),
 }
 _MODELS = "MODEL is a name below, a CSV table, a file from jaxdp.save, or file.py:function."
 _METAVARS = {int: "N", float: "X", str: "TEXT", Real: "X", object: "VALUE", Path: "FILE"}
@@ -104,7 +98,7 @@ def _with_options(command: Callable[..., None], model: Model) -> Callable[..., N
     own_names = [option.name for option in own]
     criteria = [
         Parameter(name, name, kind, model.discount if name == "discount" else None, text)
-        for name, (kind, text) in _CRITERIA.items()
+        for name, (kind, text) in CRITERIA.items()
         # An episode follows one policy, and a horizon has one for each step.
         if (command, name) != (commands.play, "horizon")
     ]
@@ -124,12 +118,12 @@ def _with_options(command: Callable[..., None], model: Model) -> Callable[..., N
                     value = read(_flag(name), value, parameter.kind)
                 settings[parameter.name] = value
                 inputs += value if isinstance(value, list) else [value]
-        for name in _CRITERIA:
+        for name in CRITERIA:
             if name in settings and f"model_{name}" in options.keys() - settings.keys():
                 note = f"--{name} sets the criterion; the function's own {name} is --model-{name}"
                 print(f"jaxdp: {note}", file=sys.stderr)
-        paths = [x for x in inputs if isinstance(x, str | Path)]
-        files.protect(paths, given.get("output"), given.get("plot"))
+        read_from = [x for x in inputs if isinstance(x, str | Path)]
+        paths.protect(read_from, given.get("output"), given.get("plot"))
         command(Job.of(model, settings, average), **{name: given[name] for name in own_names})
 
     average = typer.Option(
@@ -170,7 +164,7 @@ def _option(name: str, parameter: Parameter) -> inspect.Parameter:
         help=_help(f"a file that holds {text}" if is_map else text),
         metavar="FILE" if is_map else _METAVARS.get(parameter.kind),
         show_default=False,
-        rich_help_panel="Criterion" if name in _CRITERIA else "Model",
+        rich_help_panel="Criterion" if name in CRITERIA else "Model",
     )
     return _keyword(name, bool | None if is_switch else str | None, option)
 

@@ -39,11 +39,14 @@ _DISCOUNTS = {
 }
 _OTHER_DISCOUNT = 0.95
 _KINDS = float, int, str, bool, Path
-# A parameter with one of these names gets the prefix model_, since the command has its own.
-_RESERVED = {
-    *("average", "discount", "horizon", "temperature", "tolerance"),
-    *("context", "help", "output", "plot", "resume", "store"),
+CRITERIA = {
+    "discount": (float, "from 0 to 1, where 1 means total reward."),
+    "horizon": (int, "plan this many decisions, undiscounted by default, and show the first."),
+    "temperature": (float, "use the soft, log-sum-exp backup."),
+    "tolerance": (float, "the absolute error allowed."),
 }
+# A parameter with one of these names gets the prefix model_, since the command has its own.
+_RESERVED = {*CRITERIA, "average", "context", "help", "output", "plot", "resume", "store"}
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typer import Option
 
 import jaxdp
 from jaxdp import display
-from jaxdp.cli import catalog, files, report
+from jaxdp.cli import catalog, files, paths, pictures, report
 from jaxdp.cli.job import Job
 from jaxdp.display.text import named, printable
 
@@ -47,7 +47,7 @@ def solve(job: Job, output: Output = None, plot: Plot = None, resume: Resume = N
     """Solve one model, and print its policy, its values and their error bound."""
     if resume and "horizon" in job.settings:
         raise ValueError("--horizon takes a fixed number of steps, so it has no --resume")
-    files.check(output, plot)
+    paths.check(output, plot)
     mdp = job.build()
     try:
         result = _solve_interruptibly(job, mdp, resume and files.read_values(resume, mdp))
@@ -59,7 +59,7 @@ def solve(job: Job, output: Output = None, plot: Plot = None, resume: Resume = N
     if output:
         files.write_solution(output, mdp, result)
     if plot:
-        files.draw_solution(plot, mdp, result)
+        pictures.draw_solution(plot, mdp, result)
     print(report.solution(job, mdp, result, _width()), *_written(output, plot), sep="\n")
 
 
@@ -70,8 +70,8 @@ def sweep(job: Job, output: Store = None, plot: Plot = None) -> None:
     """
     if not job.axes:
         raise ValueError("give at least one option a range start:stop:count or a list a,b,c")
-    files.check(output, plot, in_sweep=True)
-    store = output if files.is_store(output) else None
+    paths.check(output, plot, in_sweep=True)
+    store = output if paths.is_store(output) else None
     first = job.at({name: values[0] for name, values in job.axes.items()}).build()
     began = time.perf_counter()
     with warnings.catch_warnings():
@@ -91,7 +91,7 @@ def sweep(job: Job, output: Store = None, plot: Plot = None) -> None:
                 output, dataset.transpose(*job.axes, ...), first if same_model else None
             )
         if plot:
-            files.draw_sweep(plot, first, dataset, list(job.axes))
+            pictures.draw_sweep(plot, first, dataset, list(job.axes))
         print(report.sweep(job, dataset, seconds), *_written(output, plot), sep="\n")
     if failed.any():
         place = np.unravel_index(failed.argmax(), failed.shape)
@@ -157,8 +157,8 @@ def _animate(frames: Iterable[str], delay: float) -> None:
             live.update(text, refresh=True)
 
 
-def _written(*paths: Path | None) -> list[str]:
-    return [f"wrote {printable(path)}" for path in paths if path]
+def _written(*targets: Path | None) -> list[str]:
+    return [f"wrote {printable(path)}" for path in targets if path]
 
 
 def _width() -> int:

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import jaxdp
 from jaxdp import MDP, Result
-from jaxdp.cli.catalog import Model
+from jaxdp.cli.catalog import CRITERIA, Model
 from jaxdp.solvers import settings as checks
 
 if TYPE_CHECKING:
     import xarray as xr
 
-_CRITERIA = "discount", "horizon", "temperature", "tolerance"
 _MOST_STAGE_ENTRIES = 10**7
 
 
@@ -57,11 +56,11 @@ class Job:
         return Job(self.model, self.settings | point)
 
     def build(self) -> MDP:
-        return self.model.build({k: v for k, v in self.settings.items() if k not in _CRITERIA})
+        return self.model.build({k: v for k, v in self.settings.items() if k not in CRITERIA})
 
     def solve(self, mdp: MDP, in_sweep: bool = False, start: Any = None) -> Result:
         throw = not in_sweep
-        discount, horizon, temperature, tolerance = map(self.settings.get, _CRITERIA)
+        discount, horizon, temperature, tolerance = map(self.settings.get, CRITERIA)
         options: Any = {"tolerance": tolerance, "initial_values": start, "throw": throw}
         options["progress"] = not in_sweep
         if discount is None:
@@ -80,7 +79,7 @@ class Job:
         axes: dict[str, Any] = self.axes
         kept: Any = {"store": store} if store else {}
         reaches_one = 1 in axes.get("discount", ()) and "horizon" not in self.settings
-        if self.settings.keys() & _CRITERIA == {"discount"} and not reaches_one:
+        if self.settings.keys() & CRITERIA == {"discount"} and not reaches_one:
             # Given models, `sweep` shares work among discounts.
             axes["discount"] = self.settings["discount"]
             return jaxdp.sweep(lambda **point: self.at(point).build(), **axes, **kept)

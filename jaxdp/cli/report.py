@@ -13,8 +13,7 @@ import numpy as np
 from jaxdp import MDP, Result, Status, display
 from jaxdp.cli.catalog import Model
 from jaxdp.cli.job import Job
-from jaxdp.display.content import WALL, directions, first_stage, marks_of
-from jaxdp.display.sweep_plot import likeliest_actions
+from jaxdp.display.content import WALL, directions, first_stage, likeliest_actions, marks_of
 from jaxdp.display.text import aligned, named, numerals, printable
 
 if TYPE_CHECKING:

@@ -1,15 +1,19 @@
-"""What there is to show of a model, a result or a plain array, whatever the medium."""
+"""What there is to show of a model, a result, a sweep or a plain array, whatever the medium."""
 
 import dataclasses
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxdp.model import MDP
+from jaxdp.model.mdp import terminal_of
 from jaxdp.model.policy import checked_policy
 from jaxdp.solvers import Result, best_actions
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 Shown: TypeAlias = Result | ArrayLike
 WALL = "#"
@@ -51,10 +55,6 @@ def directions(mdp: MDP) -> list[Direction]:
 def marks_of(mdp: MDP) -> Shaped[np.ndarray, " S"]:
     marks = "" if mdp.states.marks is None else mdp.states.marks
     return np.broadcast_to(marks, mdp.state_shape).ravel()
-
-
-def terminal_of(mdp: MDP) -> Bool[np.ndarray, " S"]:
-    return np.zeros(mdp.num_states, bool) if mdp.terminal is None else np.asarray(mdp.terminal)
 
 
 def first_stage(result: Result) -> Result:
@@ -102,6 +102,23 @@ def choices_of(mdp: MDP, shown: Shown) -> Choices:
 def _has_best_actions(result: Result) -> bool:
     # A first stage on its own lacks the next one's values, which they depend on.
     return result.log_policy is None and (result.horizon is None or result.values.ndim == 2)
+
+
+def likeliest_actions(dataset: "xr.Dataset") -> "xr.DataArray":
+    """The action in each state, or -1 for none, whether the policy is soft or not."""
+    policy = dataset["policy"]
+    if "action" not in policy.dims:
+        return policy
+    return policy.fillna(-1).reduce(np.argmax, "action").where(policy.notnull().any("action"), -1)
+
+
+def action_axes(dataset: "xr.Dataset") -> dict[str, list[Any]]:
+    """Each of a sweep's actions, by its label on each action axis."""
+    return {
+        str(name).removesuffix("_label"): labels.to_numpy().tolist()
+        for name, labels in dataset["action"].coords.items()
+        if name != "action" and labels.ndim
+    } or {"action": dataset["action"].to_numpy().tolist()}
 
 
 def require_one(*given: MDP | Shown) -> None:

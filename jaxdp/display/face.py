@@ -10,6 +10,7 @@ from jaxdp.display import content
 from jaxdp.display.canvas import label_axis, literal
 from jaxdp.display.text import printable
 from jaxdp.model import MDP, Space
+from jaxdp.model.mdp import terminal_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -76,6 +77,6 @@ def draw_grid(ax: "Axes", mdp: MDP, face: Face) -> None:
 
 def draw_board(ax: "Axes", mdp: MDP, face: Face) -> None:
     """An empty map, with its terminal states shaded."""
-    ax.imshow(content.terminal_of(mdp)[face.states], cmap="Greys", vmin=0, vmax=5, **face.style)
+    ax.imshow(terminal_of(mdp)[face.states], cmap="Greys", vmin=0, vmax=5, **face.style)
     if face.is_grid:
         draw_grid(ax, mdp, face)

@@ -18,10 +18,10 @@ from jaxdp.display.canvas import (
     short_but_distinct,
 )
 from jaxdp.display.content import Shown
-from jaxdp.display.face import SIDE_FOR_ARROWS as SIDE_FOR_ARROWS
 from jaxdp.display.face import Face, draw_board, draw_grid, face_of
 from jaxdp.display.text import numerals
 from jaxdp.model import MDP
+from jaxdp.model.mdp import terminal_of
 from jaxdp.solvers import Result, Status
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def plot_values(
     if numbers.ndim == 1:
         joined = is_numeric(*face.axes.values())
         # A line down to a terminal state's 0 would read as a trend.
-        ended = content.terminal_of(mdp)[face.states] & (numbers == 0) & joined
+        ended = terminal_of(mdp)[face.states] & (numbers == 0) & joined
         draw_curve(ax, np.arange(len(numbers)), np.where(ended, np.nan, numbers), joined)
         ax.set_ylabel(name)
     else:

@@ -6,9 +6,11 @@ import numpy as np
 
 from jaxdp.display import content
 from jaxdp.display.canvas import axes_or_new, draw_actions, draw_map, label_axis, set_title
+from jaxdp.display.content import action_axes, likeliest_actions
 from jaxdp.display.sweep_numbers import draw_numbers, in_order
 from jaxdp.display.text import printable
 from jaxdp.model import MDP
+from jaxdp.model.mdp import terminal_of
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -93,7 +95,7 @@ def _plot_policies(
     if y is not None and len(states) == 1:
         raise ValueError("states with one axis run up the picture, so give x alone, or sel a state")
     if mdp is not None and policy.shape[policy.ndim - len(states) :] == mdp.state_shape:
-        terminal = content.terminal_of(mdp).reshape(mdp.state_shape)
+        terminal = terminal_of(mdp).reshape(mdp.state_shape)
         policy = policy.copy(data=np.where(terminal, -1, policy))
 
     held |= first | dict.fromkeys(states[:-2], 0)
@@ -125,23 +127,6 @@ def _plot_policies(
 def _has_stages(dataset: "xr.Dataset") -> bool:
     """Tell a finite horizon from a state axis named time: it has no action at the end."""
     return bool((likeliest_actions(dataset.isel(time=-1)) < 0).all())
-
-
-def likeliest_actions(dataset: "xr.Dataset") -> "xr.DataArray":
-    """The action in each state, or -1 for none, whether the policy is soft or not."""
-    policy = dataset["policy"]
-    if "action" not in policy.dims:
-        return policy
-    return policy.fillna(-1).reduce(np.argmax, "action").where(policy.notnull().any("action"), -1)
-
-
-def action_axes(dataset: "xr.Dataset") -> dict[str, list[Any]]:
-    """Each of a sweep's actions, by its label on each action axis."""
-    return {
-        str(name).removesuffix("_label"): labels.to_numpy().tolist()
-        for name, labels in dataset["action"].coords.items()
-        if name != "action" and labels.ndim
-    } or {"action": dataset["action"].to_numpy().tolist()}
 
 
 def _key(dataset: "xr.Dataset") -> tuple[str, list[Any]]:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxdp.interop.sampling import Lottery, sampler
 from jaxdp.interop.tabulation import require_sound
 from jaxdp.model import MDP
+from jaxdp.model.mdp import terminal_of
 
 
 class Environment(gymnasium.Env):
@@ -28,9 +29,7 @@ class Environment(gymnasium.Env):
         self.action_space = gymnasium.spaces.Discrete(mdp.num_actions)
         self._sample = sampler(mdp)
         self._mask = np.asarray(mdp.mask).astype(np.int8)
-        self._terminal = np.zeros(mdp.num_states, bool)
-        if mdp.terminal is not None:
-            self._terminal = np.asarray(mdp.terminal)
+        self._terminal = terminal_of(mdp)
         self._start = Lottery(np.asarray(mdp.start_distribution()))
         self._state: int | None = None
 

@@ -62,7 +62,7 @@ def _transition_arrays(mdp: MDP) -> dict[str, Any]:
         return {"dense": transition.probabilities}
     if isinstance(transition, Factored) and transition.state_shape == mdp.state_shape:
         arrays: dict[str, Any] = {}
-        for axis, (index, matrix) in enumerate(transition._axes(transition.post_states)):
+        for axis, (index, matrix) in enumerate(transition.factors(transition.post_states)):
             arrays |= {f"factors/{axis}/index": index.astype(np.int32)}
             arrays |= {f"factors/{axis}/matrix": matrix}
         return arrays

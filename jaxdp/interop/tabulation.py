@@ -11,6 +11,7 @@ from jaxdp.hybrid import is_traced, to_device
 from jaxdp.memory import require_memory
 from jaxdp.model import MDP
 from jaxdp.model.listing import Listing, is_listed, listing_of
+from jaxdp.model.mdp import terminal_of
 from jaxdp.transitions import Dense, Transition
 from jaxdp.transitions.generated import Generated
 from jaxdp.transitions.listed import Listed
@@ -35,8 +36,7 @@ def require_sound(mdp: MDP, purpose: str) -> None:
 
 
 def used_pairs(mdp: MDP) -> Bool[np.ndarray, "S A"]:
-    mask = np.asarray(mdp.mask)
-    return mask if mdp.terminal is None else mask & ~np.asarray(mdp.terminal)[:, None]
+    return np.asarray(mdp.mask) & ~terminal_of(mdp)[:, None]
 
 
 def matrix_of(mdp: MDP, limit: int) -> "csr_array | None":

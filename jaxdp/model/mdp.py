@@ -235,6 +235,11 @@ class MDP:
         )
 
 
+def terminal_of(mdp: MDP) -> Bool[np.ndarray, " S"]:
+    """Which states of a concrete model are terminal, on the host."""
+    return np.zeros(mdp.num_states, bool) if mdp.terminal is None else np.asarray(mdp.terminal)
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _uniform(terminal: Bool[Array, " S"] | None, size: int) -> Float[Array, " S"]:
     weights = jnp.ones(size) if terminal is None else jnp.where(terminal & ~terminal.all(), 0, 1.0)

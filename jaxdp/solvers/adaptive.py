@@ -16,6 +16,7 @@ from jaxdp.model.policy import Policy, restrict
 from jaxdp.solvers import linear
 from jaxdp.solvers.bounds import Bounds
 from jaxdp.solvers.problem import Backup, Problem
+from jaxdp.solvers.system import System, correction_equation
 from jaxdp.transitions import Dense
 from jaxdp.transitions.base import follow
 from jaxdp.transitions.listed import Listed
@@ -55,7 +56,7 @@ def step(problem: Problem, backup: Backup, bounds: Bounds, memory: Memory) -> tu
         _forcing(changes, len(backup.best), setbacks), 0.3 * bounds.goal / bounds.residual
     )
 
-    system, residual = linear.correction_equation(problem, backup)
+    system, residual = correction_equation(problem, backup)
     task = backup.values, residual, bounds.residual, reduction, jnp.bool_(False)
     # Below discount 1, float64 is fine enough for any values that centring leaves.
     if problem.temperature is None and not (system.centred and residual.dtype == jnp.float64):
@@ -80,9 +81,7 @@ def step(problem: Problem, backup: Backup, bounds: Bounds, memory: Memory) -> tu
     return values, Memory(backup.policy, setbacks, stalls, effort)
 
 
-def _spread(
-    problem: Problem, system: linear.System, values: Values, stalls: Int[Array, ""]
-) -> Values:
+def _spread(problem: Problem, system: System, values: Values, stalls: Int[Array, ""]) -> Values:
     """Add plain backups, ever more while the residual stalls, up to the cost of 128 sweeps.
 
     News of a distant goal crosses an open grid one cell a backup, however well the policies in
@@ -104,7 +103,7 @@ def _forcing(changes: Float[Array, ""], size: int, setbacks: Float[Array, ""]) -
     return forcing * 0.25 ** jnp.maximum(setbacks, 0)
 
 
-def _afresh(problem: Problem, backup: Backup, system: linear.System, task: tuple) -> tuple:
+def _afresh(problem: Problem, backup: Backup, system: System, task: tuple) -> tuple:
     """Evaluate from nothing if the last policy had huge values, as one that never ends does.
 
     Correcting those would leave only their rounding.
@@ -137,7 +136,7 @@ def _invert_with_ties(
     tied = (q >= (backup.best - _TIE * scale - bounds.slack)[:, None]).astype(q.dtype)
     policy = tied / row_sum(tied)[:, None]
     gains = follow(jnp.where(afresh, mdp.rewards, q - values[:, None]), policy)[:, 0]
-    system = linear.System.of(mdp, policy, problem.discount, problem.anchors)
+    system = System.of(mdp, policy, problem.discount, problem.anchors)
     return system.invert(problem.centre(gains), patience)
 
 

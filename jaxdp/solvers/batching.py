@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from jaxdp.arrays import on_cpu
-from jaxdp.derivatives import push_forward
 from jaxdp.memory import available_bytes
 from jaxdp.transitions import Transition
 
@@ -45,24 +44,11 @@ def together_if_shared(function: Callable[[T], U], shared: Callable[[T], Any]) -
     def batch(_: int, batched: list[Any], argument: T) -> tuple[U, Any]:
         apart = any(jax.tree.leaves(shared(batched[0])))
         each = jax.custom_batching.sequential_vmap(chooser) if apart else function
-        return _batched(each, batched[0], argument)
+        axes = jax.tree.map(lambda flag: 0 if flag else None, batched[0])
+        results = jax.vmap(each, (axes,))(argument)
+        return results, jax.tree.map(lambda _: True, results)
 
     return chooser
-
-
-def shortcut(quick: Callable[[T], U], plain: Callable[[T], U], argument: T) -> U:
-    """Take the quick way, unless `vmap` or a derivative applies. Neither may close over arrays."""
-    unbatched = jax.custom_batching.custom_vmap(quick)
-    unbatched.def_vmap(lambda _, batched, argument: _batched(plain, batched[0], argument))
-    chooser = jax.custom_jvp(lambda argument: unbatched(argument))
-    chooser.defjvp(lambda x, dx: push_forward(plain, *x, *dx), symbolic_zeros=True)
-    return chooser(argument)
-
-
-def _batched(function: Callable[[T], U], batched: Any, argument: T) -> tuple[U, Any]:
-    axes = jax.tree.map(lambda flag: 0 if flag else None, batched)
-    results = jax.vmap(function, (axes,))(argument)
-    return results, jax.tree.map(lambda _: True, results)
 
 
 def workers(devices: int = 1) -> int:

@@ -14,7 +14,8 @@ from jaxdp.hybrid import is_traced, transforming, xp
 from jaxdp.memory import require_memory
 from jaxdp.model import MDP
 from jaxdp.model.policy import Policy, checked_policy
-from jaxdp.solvers.dispatch import QUICK_ITERATIONS, Kernel, conclude, fall_back, run
+from jaxdp.solvers.broadcast import Kernel
+from jaxdp.solvers.dispatch import QUICK_ITERATIONS, conclude, fall_back, run
 from jaxdp.solvers.kernel import MAX_ITERATIONS, Plan, solve_one
 from jaxdp.solvers.methods import METHODS
 from jaxdp.solvers.problem import chain_of

@@ -14,10 +14,10 @@ from jaxtyping import Array, Float, Int
 
 from jaxdp import bellman
 from jaxdp.arrays import extremes, unit_roundoff
+from jaxdp.derivatives import shortcut
 from jaxdp.memory import require_memory
 from jaxdp.model import MDP, stack
 from jaxdp.solvers import shortlist
-from jaxdp.solvers.batching import shortcut
 from jaxdp.solvers.bounds import COARSEST_TARGET, backup_slack, natural_size
 from jaxdp.solvers.dispatch import conclude, core, run
 from jaxdp.solvers.guard import first_that_holds
@@ -107,18 +107,17 @@ def _at(stacked: MDP, time: Any) -> MDP:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _induct(mdp: MDP, settings: Settings, plan: _Plan, schedule: Schedule | None) -> Result:
-    plain = functools.partial(_stage_by_stage, plan, False)
+    plain = functools.partial(_stage_by_stage, plan=plan)
     long = plan.horizon >= _LONG and schedule is None and settings.temperature is None
     if not (long and shortlist.pays(mdp)):
-        return plain((mdp, settings, schedule))
-    # A batch shares one product in the plain way, and derivatives store less.
-    return shortcut(functools.partial(_stage_by_stage, plan, True), plain, (mdp, settings, None))
+        return plain(mdp, settings, schedule)
+    # In the plain way a batch shares each product, and derivatives store less.
+    return shortcut(functools.partial(plain, shortlisted=True), plain, mdp, settings, None)
 
 
 def _stage_by_stage(
-    plan: _Plan, shortlisted: bool, task: tuple[MDP, Settings, Schedule | None]
+    mdp: MDP, settings: Settings, schedule: Schedule | None, plan: _Plan, shortlisted: bool = False
 ) -> Result:
-    mdp, settings, schedule = task
     soft, unit = settings.temperature is not None, unit_roundoff(mdp.dtype)
 
     def model_at(time: Any) -> MDP:
@@ -127,8 +126,7 @@ def _stage_by_stage(
     final = jnp.zeros(mdp.num_states) if settings.values is None else settings.values
     final = final.astype(mdp.dtype)
     final = bellman.zero_terminal(model_at(max(plan.horizon - 1, 0)).terminal, final)
-    if shortlisted:
-        quick = shortlist.for_many_backups(mdp, final, pose(mdp, settings).discount.factor)
+    quick = shortlist.for_many_backups(pose(mdp, settings), final) if shortlisted else None
 
     # Reverse mode then stores one vector a stage, and recomputes the rest.
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -137,7 +135,7 @@ def _stage_by_stage(
         problem = pose(model, settings)
         # A state that is terminal now may be worth something at the next time.
         onward, factor = dataclasses.replace(model, terminal=None), problem.discount.factor
-        if shortlisted:
+        if quick:
             values, decision = quick(later.values)
         elif problem.temperature is None:
             values, decision = bellman.maximise(onward, later.values, factor)

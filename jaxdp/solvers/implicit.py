@@ -21,6 +21,7 @@ from jaxdp.solvers.batching import batched_for
 from jaxdp.solvers.guard import guarded
 from jaxdp.solvers.problem import Problem
 from jaxdp.solvers.result import Status
+from jaxdp.solvers.system import System
 
 Values = Float[Array, " S"]
 
@@ -49,7 +50,7 @@ def _tangent(throw: bool, primals: tuple, tangents: tuple) -> tuple[Values, Valu
             :, 0
         ]
 
-    system = linear.System.of(problem.mdp, policy, problem.discount)
+    system = System.of(problem.mdp, policy, problem.discount)
     return values, solve_linear(
         system, push_forward(backup, problem, tangents[0])[1], solved, throw
     )
@@ -59,7 +60,7 @@ differentiable.defjvp(_tangent, symbolic_zeros=True)
 
 
 def solve_linear(
-    system: linear.System,
+    system: System,
     target: Values,
     solvable: Bool[Array, ""],
     throw: bool,

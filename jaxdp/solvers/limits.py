@@ -10,8 +10,8 @@ from jaxdp.arrays import take
 from jaxdp.model import MDP
 from jaxdp.solvers import graph
 from jaxdp.solvers.implicit import solve_linear
-from jaxdp.solvers.linear import System
 from jaxdp.solvers.problem import Discount
+from jaxdp.solvers.system import System
 
 Values = Float[Array, " S"]
 

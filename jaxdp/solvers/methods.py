@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 from jaxdp.solvers import adaptive, linear
 from jaxdp.solvers.driver import Method
 from jaxdp.solvers.problem import Backup, Problem
+from jaxdp.solvers.system import correction_equation
 
 Values = Float[Array, " S"]
 
@@ -22,13 +23,13 @@ def _value_iteration(problem: Problem, backup: Backup, *_: Any) -> tuple[Values,
 
 
 def _modified_policy_iteration(problem: Problem, backup: Backup, *_: Any) -> tuple[Values, None]:
-    system, residual = linear.correction_equation(problem, backup)
+    system, residual = correction_equation(problem, backup)
     return backup.values + linear.sweep(system, residual, residual, EVALUATION_SWEEPS), None
 
 
 def _policy_iteration(problem: Problem, backup: Backup, *_: Any) -> tuple[Values, None]:
     # It stops on the residual, not on an unchanged policy, so ties can't make it cycle.
-    system, residual = linear.correction_equation(problem, backup)
+    system, residual = correction_equation(problem, backup)
     return backup.values + linear.solve(system, residual, tolerance=0, level=False)[0], None
 
 

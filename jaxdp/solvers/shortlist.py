@@ -16,7 +16,7 @@ from jaxdp import bellman
 from jaxdp.arrays import extremes, first_true, on_cpu, pytree, row_max, take
 from jaxdp.control import when
 from jaxdp.model import MDP
-from jaxdp.solvers.problem import Backup
+from jaxdp.solvers.problem import Backup, Problem
 from jaxdp.transitions import Dense, Sparse, Transition
 
 Values = Float[Array, " S"]
@@ -102,8 +102,9 @@ class Shortlist:
         return jnp.all(self.ceilings + margin < backup.best)
 
 
-def for_many_backups(mdp: MDP, values: Values, factor: Float[Array, ""]) -> Maximiser:
+def for_many_backups(problem: Problem, values: Values) -> Maximiser:
     """A quicker `bellman.maximise` for a long run of backups that starts from some values."""
+    mdp, factor = problem.mdp, problem.discount.factor
 
     def plain(values: Values) -> tuple[Values, Int[Array, " S"]]:
         return bellman.maximise(mdp, values, factor)

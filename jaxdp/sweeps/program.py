@@ -3,14 +3,12 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, Literal, Var
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdp.arrays import on_cpu
@@ -20,6 +18,7 @@ from jaxdp.solvers.compilation import compiler_options, is_small, small_program
 from jaxdp.solvers.dispatch import optimistic
 from jaxdp.solvers.guard import status_of
 from jaxdp.sweeps.footprint import footprint, size_of
+from jaxdp.tracing import Operations, separate
 
 MAX_POINTS = 10**9
 # On CPU, the points that run in lockstep should fit in a core's cache together.
@@ -90,10 +89,10 @@ class _Program:
                 )(*(values[0] for values in self._axes))
             if not small or is_small(footprint(traced.jaxpr).largest):
                 break
-        trace, literals = _without_literals(traced.jaxpr)
+        trace, numbers = separate(traced, nested=False)
         mesh = _mesh()
         everywhere = None if mesh is None else NamedSharding(mesh, PartitionSpec())
-        self._constants = jax.device_put([*traced.consts, *literals], everywhere)
+        self._constants = jax.device_put(numbers, everywhere)
         self._structure, self._lock = jax.tree.structure(shapes), threading.Lock()
         self._compiled: set[int] = set()
         self.count = math.prod(map(len, self._axes))
@@ -119,50 +118,15 @@ class _Program:
         return jax.tree.unflatten(self._structure, map(np.asarray, outputs))
 
 
-@dataclass(frozen=True)
-class _Trace:
-    """A jaxpr that equals any other with the same equations."""
-
-    key: Hashable
-    jaxpr: Jaxpr = field(compare=False)
-
-
-def _without_literals(jaxpr: Jaxpr) -> tuple[_Trace, list[np.ndarray]]:
-    hoisted: dict[Var, np.ndarray] = {}
-
-    def variable(atom: Any) -> Var:
-        if not isinstance(atom, Literal):
-            return atom
-        hoisted[name := Var(atom.aval)] = np.asarray(atom.val, getattr(atom.aval, "dtype", None))
-        return name
-
-    equations = [eqn.replace(invars=list(map(variable, eqn.invars))) for eqn in jaxpr.eqns]
-    outputs = list(map(variable, jaxpr.outvars))
-    jaxpr = jaxpr.replace(constvars=[*jaxpr.constvars, *hoisted], eqns=equations, outvars=outputs)
-
-    numbers: dict[Var, int] = {}
-
-    def names(variables: Any) -> tuple:
-        return tuple((numbers.setdefault(name, len(numbers)), name.aval) for name in variables)
-
-    key = (
-        names(jaxpr.constvars),
-        names(jaxpr.invars),
-        *((e.primitive, names(e.invars), names(e.outvars), *e.params.items()) for e in equations),
-        names(outputs),
-    )
-    return _Trace(key, jaxpr), list(hoisted.values())
-
-
 def _mesh() -> Mesh | None:
     return Mesh(jax.local_devices(), "points") if jax.local_device_count() > 1 else None
 
 
 @functools.lru_cache(32)
-def _executable(trace: _Trace, lanes: int) -> Any:
+def _executable(trace: Operations, lanes: int) -> Any:
     def run(constants: list[Any], points: list[Any]) -> list[Any]:
         def one(point: list[Any]) -> list[Any]:
-            return jax.core.eval_jaxpr(trace.jaxpr, constants, *point)
+            return trace(constants, *point)
 
         if lanes >= len(points[0]):
             return jax.vmap(one)(points)

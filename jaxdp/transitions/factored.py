@@ -108,7 +108,7 @@ class Factored(Transition):
 
     def dense(self) -> Float[Array, "S A S"]:
         product = jnp.ones((*self.shape, 1), self.dtype)
-        for axis, (index, matrix) in enumerate(self._axes(self.post_states)):
+        for axis, (index, matrix) in enumerate(self.factors(self.post_states)):
             size = self.state_shape[axis]
             rows = jnp.eye(size, dtype=self.dtype)[index] if matrix is None else matrix[index]
             product = (product[..., None] * rows[..., None, :]).reshape(*self.shape, -1)
@@ -151,7 +151,7 @@ class Factored(Transition):
             return f"leads to a post-decision state outside the shape {self.post_shape}"
         axis, index = next(
             (axis, int(index))
-            for axis, (index, matrix) in enumerate(self._axes(self.post_states[state, action]))
+            for axis, (index, matrix) in enumerate(self.factors(self.post_states[state, action]))
             if matrix is not None and xp.isnan(_totals(matrix)[index])
         )
         return f"{super().flaw(state, action)}, in row {index} of matrix {axis}"
@@ -183,7 +183,8 @@ class Factored(Transition):
             return None
         return functools.reduce(sparse.kron, factors).tocsr()[self.post_states.ravel()]
 
-    def _axes(self, post_states: Int[Array, "..."]) -> list[tuple[Array, Array | None]]:
+    def factors(self, post_states: Int[Array, "..."]) -> list[tuple[Array, Array | None]]:
+        """For each axis, the index of these post-decision states along it, and its matrix."""
         indices = xp.unravel_index(post_states, self.post_shape)
         return list(zip(indices, _flip_last(self.matrices), strict=True))
 

@@ -120,7 +120,10 @@ def test_episodes_earn_the_reward_of_the_event_that_happened(tabulate):
     assert list(mdp.terminal) == [False, True] and list(mdp.start) == [1, 0]
 
 
-def test_streamed_operations_match_the_table_over_many_blocks():
+@pytest.mark.parametrize("stored_chain", [0, 2**24])
+def test_streamed_operations_match_the_table_over_many_blocks(monkeypatch, stored_chain):
+    monkeypatch.setattr("jaxdp.transitions.generated._STORED_CHAIN", stored_chain)
+
     def build(tabulate):
         return MDP.from_function(
             lambda s, a, e: (((s.x + a.push * e.gust) % 101, (s.y + e.gust // 60) % 7), 0.0),

@@ -123,3 +123,16 @@ def test_measuring_a_trace_does_not_keep_it_alive():
     del jaxpr
     gc.collect()
     assert watched() is None
+
+
+def test_only_what_varies_counts_towards_a_points_memory():
+    table = np.ones((50, 40))
+
+    def shared(x):
+        return jax.lax.fori_loop(0, 3, lambda _, y: x * (jnp.exp(table) @ y)[:40], jnp.ones(40))
+
+    def own(x):
+        return jax.lax.fori_loop(0, 3, lambda _, y: x + (table * y).max(0), jnp.ones(40))
+
+    assert footprint(jax.make_jaxpr(shared)(1.0).jaxpr) == (2000, 50)
+    assert footprint(jax.make_jaxpr(own)(1.0).jaxpr) == (2000, 2000)

@@ -8,7 +8,7 @@ from scipy.sparse.linalg import spsolve
 
 import jaxdp
 from jaxdp import envs
-from jaxdp.transitions import Banded, Sparse, direct
+from jaxdp.transitions import Banded, Sparse, direct, host_lu
 from tests.reference import quick_jit
 
 SIZE = 600
@@ -144,3 +144,17 @@ def test_the_gain_of_a_long_corridor_with_rival_prizes(seed):
     walled = np.r_[prizes[0], prizes, prizes[-1]]
     truth = (walled[1:] + walled[:-1]).max() / 2
     assert abs(result.gain - truth).max() <= result.error_bound + 1e-15 < 1e-7
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("size, offsets", [(201, (-8, 0, 3)), (250, (2,)), (250, (-25, -1, 9))])
+def test_bands_that_wrap_around(size, offsets, transposed):
+    rng = np.random.default_rng(size)
+    bands, discounts = rng.dirichlet(np.ones(len(offsets)), size).T, rng.uniform(0.9, 1, size)
+    matrix = sum(
+        x[:, None] * np.roll(np.eye(size), k, 1) for x, k in zip(bands, offsets, strict=True)
+    )
+    matrix, target = np.eye(size) - discounts[:, None] * matrix, rng.normal(size=size)
+    chain = Banded(tuple(bands[..., None]), offsets)
+    found = host_lu.solve(transposed, chain, discounts, target, np.inf)
+    np.testing.assert_allclose((matrix.T if transposed else matrix) @ found, target, atol=1e-12)

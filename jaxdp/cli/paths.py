@@ -1,0 +1,37 @@
+"""Check where the command is asked to write."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxdp.atomic import scratch
+
+_RESULTS = ".csv", ".npz"
+_PICTURES = ".png", ".svg", ".pdf"
+
+
+def is_store(output: Path | None) -> bool:
+    return output is not None and output.suffix.lower() == ".zarr"
+
+
+def protect(inputs: Sequence[str | Path], *outputs: Path | None) -> None:
+    """Refuse to write over a file that the model comes from, under any of its names."""
+    for output in outputs:
+        if output and output.is_file():
+            for path in inputs:
+                if os.path.isfile(path) and output.samefile(path):
+                    raise ValueError(f"the model is read from {output}; write to another file")
+
+
+def check(output: Path | None, plot: Path | None, in_sweep: bool = False) -> None:
+    """Refuse paths that can't be written, before any time goes into solving."""
+    results = (*_RESULTS, ".zarr") if in_sweep else _RESULTS
+    for flag, path, suffixes in ("--output", output, results), ("--plot", plot, _PICTURES):
+        if path is None:
+            continue
+        if path.suffix.lower() not in suffixes:
+            raise ValueError(f"{flag} must end in {' or '.join(suffixes)}, not {str(path)!r}")
+        with scratch(path) as draft:
+            if path.is_dir() and not is_store(path):
+                raise IsADirectoryError("it is a folder")
+            draft.touch()

@@ -1,0 +1,73 @@
+"""Take a trace apart into operations and numbers, so that new numbers need no new compilation.
+
+JAX compares functions by identity, so each new closure would compile again, and one that holds a
+tracer could not be passed to compiled code at all.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+
+@dataclass(frozen=True)
+class Operations:
+    """A jaxpr that equals any other with the same equations."""
+
+    fingerprint: Hashable = field(repr=False)
+    jaxpr: Any = field(compare=False, repr=False)
+
+    def __call__(self, numbers: Any, *inputs: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(self.jaxpr, numbers, *inputs)
+
+
+def separate(closed: Any, nested: bool) -> tuple[Operations, list[Any]]:
+    """A trace's operations, and those of its numbers that they need.
+
+    Unless `nested`, inner traces are compared by identity, which suits large ones that JAX caches.
+    """
+    jaxpr = closed.jaxpr
+    numbers = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+
+    def hoist(atom: Any) -> Any:
+        if not isinstance(atom, core.Literal):
+            return atom
+        aval: Any = atom.aval
+        numbers[variable := core.Var(aval)] = np.asarray(atom.val, aval.dtype)
+        return variable
+
+    outputs = list(map(hoist, jaxpr.outvars))
+    needed, equations = set(outputs), []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or needed.intersection(equation.outvars):
+            equations.append(equation.replace(invars=list(map(hoist, equation.invars))))
+            needed.update(equations[-1].invars)
+    kept = [variable for variable in numbers if variable in needed]
+    jaxpr = jaxpr.replace(constvars=kept, eqns=equations[::-1], outvars=outputs)
+    return Operations(_fingerprint(jaxpr, nested), jaxpr), [numbers[x] for x in kept]
+
+
+def _fingerprint(jaxpr: Any, nested: bool) -> Hashable:
+    names: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, core.Literal):
+            return atom.aval, np.asarray(atom.val).tobytes()
+        return atom.aval, names.setdefault(atom, len(names))
+
+    def setting(part: Any) -> Hashable:
+        if isinstance(part, tuple | list):
+            return tuple(map(setting, part))
+        if nested and hasattr(part, "eqns") and not len(getattr(part, "consts", ())):
+            return _fingerprint(getattr(part, "jaxpr", part), nested)
+        return part
+
+    inputs = tuple(map(name, jaxpr.constvars)), tuple(map(name, jaxpr.invars))
+    equations = tuple(
+        (x.primitive, setting([*x.params.items()]), *map(name, [*x.invars, *x.outvars]))
+        for x in jaxpr.eqns
+    )
+    return inputs, equations, tuple(map(name, jaxpr.outvars))
