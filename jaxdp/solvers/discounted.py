@@ -21,7 +21,7 @@ from jaxdp.solvers.methods import METHODS
 from jaxdp.solvers.problem import chain_of
 from jaxdp.solvers.result import Result, Status
 from jaxdp.solvers.settings import Settings, read_settings
-from jaxdp.solvers.total import solve_total
+from jaxdp.solvers.total import solve_absorbing, solve_total
 
 MethodName = Literal["auto", "value_iteration", "policy_iteration", "modified_policy_iteration"]
 
@@ -127,7 +127,8 @@ def _solve(mdp: MDP, settings: Settings, plan: Plan, policy: Policy | None = Non
         1 if plan.method == "auto" else 100
     )
     brief = xp.asarray(xp.where(discount == 1, xp.minimum(limit, patience), limit), float)
-    first = attempt(solve_one, settings._replace(max_iterations=brief))
+    quick = solve_one if mdp.can_end or np.any(discount < 1) else solve_absorbing
+    first = attempt(quick, settings._replace(max_iterations=brief))
     status = first.status if is_traced(first.status) else np.asarray(first.status)
     cut_short = (status == Status.ITERATION_LIMIT.value) & (brief < limit)
     hard = cut_short | (status == Status.NEEDS_PLAIN_DISCOUNT.value)

@@ -46,6 +46,12 @@ def touches(mdp: MDP, states: States) -> Pairs:
     return mdp.transition.expect(states.astype(mdp.dtype)) > 0
 
 
+def stays(mdp: MDP, labels: Int[Array, " S"]) -> Pairs:
+    """The pairs whose successors all have their state's label."""
+    top, highest = labels.max(), mdp.transition.highest
+    return (highest(labels) == labels[:, None]) & (highest(top - labels) == top - labels[:, None])
+
+
 def endless(mdp: MDP, pairs: Pairs) -> Pairs:
     """Those of some pairs with which play can go on for ever, using no others."""
     if mdp.termination is not None:
@@ -85,12 +91,6 @@ def end_components(mdp: MDP, pairs: Pairs) -> Components:
     by_rank = jnp.argsort(jitter(jnp.zeros(mdp.num_states))).astype(jnp.int32)
     ranks = jnp.zeros_like(states).at[by_rank].set(states)
 
-    def stays(labels: Int[Array, " S"]) -> Pairs:
-        top, highest = labels.max(), mdp.transition.highest
-        return (highest(labels) == labels[:, None]) & (
-            highest(top - labels) == top - labels[:, None]
-        )
-
     def split(state: tuple[Pairs, Array]) -> tuple[Pairs, Array]:
         kept = endless(mdp, state[0])
 
@@ -103,17 +103,17 @@ def end_components(mdp: MDP, pairs: Pairs) -> Components:
         # Each state takes the highest rank that it can reach. The states that the holder of that
         # rank can reach in turn, without leaving the colour, are strongly connected.
         colours = settle(spread, ranks)
-        kept &= stays(colours)
+        kept &= stays(mdp, colours)
 
         def widen(reached: States) -> States:
             leaving = (kept & reached[:, None]).astype(mdp.dtype)
             return reached | (transpose(mdp.transition.expect, leaving[:, 0])(leaving) > 0)
 
         blocks = 2 * colours + settle(widen, colours == ranks)
-        return kept & stays(blocks), blocks
+        return kept & stays(mdp, blocks), blocks
 
     # Waiting in place joins no states, and would make every round peel off just one.
-    waiting = pairs & stays(states)
+    waiting = pairs & stays(mdp, states)
     if mdp.termination is not None:
         waiting &= mdp.termination == 0
     moving, blocks = settle(split, (pairs & ~waiting, ranks))

@@ -130,4 +130,4 @@ def _quantile(gaps: Float[Array, " N"], share: float) -> Float[Array, ""]:
     sample = gaps[np.random.default_rng(0).integers(len(gaps), size=_SAMPLE, dtype=np.int32)]
     # Only float32 has a fast top-k. The choice needs no precision, and logarithms keep the range.
     _, closest = lax.top_k(-jnp.log(sample).astype(jnp.float32), max(1, int(share * _SAMPLE)))
-    return sample[closest[-1]]
+    return sample[closest].max()

@@ -36,6 +36,23 @@ class _Loops(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=2)
+def solve_absorbing(mdp: MDP, settings: Settings, plan: Plan) -> Result:
+    """A quick attempt for a model that ends as matrices do: in states that absorb for nothing."""
+    fixed, states = lax.stop_gradient(mdp), jnp.arange(mdp.num_states, dtype=jnp.int32)
+    idle = graph.stays(fixed, states) & (fixed.rewards == 0)
+    absorbing = (idle | ~mdp.mask).all(1)
+    ending = dataclasses.replace(mdp, terminal=absorbing, can_end=True)
+    limit = jnp.where(absorbing.any(), settings.max_iterations, 1)  # type: ignore[arg-type]
+    result = solve_one(ending, settings._replace(max_iterations=limit), plan)
+    missed = (result.status > 0) & (result.status < Status.INVALID_MODEL.value)
+    return dataclasses.replace(
+        result,
+        policy=jnp.where(absorbing & result.converged, row_max(1.0 * mdp.mask)[1], result.policy),
+        status=jnp.where(missed, Status.NEEDS_PLAIN_DISCOUNT.value, result.status),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=2)
 def solve_total(mdp: MDP, settings: Settings, plan: Plan) -> Result:
     find = batched_for(mdp.transition, functools.partial(_find, plan))
     result, resting = find(*lax.stop_gradient((mdp, settings)))
