@@ -91,7 +91,7 @@ def _generated(states: int, seed: int) -> Structure:
 
 
 # How to make each kind, and its sizes for the gradient and for the smaller of the two solves.
-_KINDS = {
+KINDS = {
     "dense": (_dense, 900_000, 4_000_000),
     "sparse": (_sparse, 4000, 20_000),
     "banded": (_banded, 4900, 10_000),
@@ -102,16 +102,16 @@ _KINDS = {
 
 def rows(seed: int, quick: bool) -> Iterator[Row]:
     shrink = 10 if quick else 1
-    for kind, (make, size, _) in _KINDS.items():
+    for kind, (make, size, _) in KINDS.items():
         yield Row(
             f"gradient-{kind}",
             f"mean value and its gradient in the rewards: {_describe(kind, size // shrink)}",
-            [Side("jaxdp", "jaxdp", _implicit), Side("plain JAX", "jax", _unrolled)],
+            [Side("jaxdp", "jaxdp", implicit), Side("plain JAX", "jax", _unrolled)],
             _value_and_occupancy,
             functools.partial(make, size // shrink, seed),
             target=20,
         )
-    for kind, (make, _, size) in _KINDS.items():
+    for kind, (make, _, size) in KINDS.items():
         for times in 1, 10:
             yield Row(
                 f"growth-{kind}-{times}x",
@@ -140,7 +140,7 @@ def _value_and_occupancy(structure: Structure) -> np.ndarray:
     return _flat((values.mean(), visits[:, None] * chosen))
 
 
-def _implicit(structure: Structure) -> dict[str, Job]:
+def implicit(structure: Structure) -> dict[str, Job]:
     import jax
 
     import jaxdp

@@ -14,6 +14,7 @@ from jaxdp.transitions.banded import Banded
 from jaxdp.transitions.base import Transition
 from jaxdp.transitions.factored import Factored
 from jaxdp.transitions.host_lu import MAX_DENSE
+from jaxdp.transitions.sparse import Sparse
 
 # Up to this many states a dense factorisation beats a call to the host.
 _SMALL = 200
@@ -29,11 +30,13 @@ def cost(chain: Transition) -> Int[Array, ""] | int | None:
         reach = host_lu.reach(chain)
         each = 150 * reach if reach <= host_lu.NARROW else 1500 + 40 * reach
         sparse = (size * each + 10**6) // sweep + 64
-        if not isinstance(chain, Factored):
-            return min(dense, sparse, 2**24)
-        # Its rows can be far longer than its work suggests, and the factors pay for every entry.
-        longer = sparse * jnp.maximum(1, chain.mean_successors() / 4)
-        return jnp.minimum(longer, min(dense, 2**24)).astype(jnp.int32)
+        # Long rows fill the factors in: a factored chain's, and the hubs in a sparse one's tail.
+        if isinstance(chain, Factored):
+            longer = sparse * jnp.maximum(1, chain.mean_successors() / 4)
+            return jnp.minimum(longer, min(dense, 2**24)).astype(jnp.int32)
+        if isinstance(chain, Sparse) and chain.tail:
+            sparse *= max(1, chain.tail.work // (16 * size))
+        return min(dense, sparse, 2**24)
     return dense if size <= MAX_DENSE else None
 
 

@@ -4,10 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
-from experiments.benchmarks import arrays, inventory, report, runner, worker
+from experiments.benchmarks import arrays, depth, inventory, report, runner, worker
 from experiments.benchmarks.__main__ import main, select
 from experiments.benchmarks.catalogue import all_rows
 from experiments.benchmarks.protocol import Job, Side
@@ -88,3 +89,11 @@ def test_rows_with_other_inputs_share_no_timing(monkeypatch):
     monkeypatch.setattr(runner, "_run_side", lambda row, *_: row.name)
     rows = select(ROWS, ["gradient"])
     assert all(found == [row.name] * 2 for row, found in runner.run_rows(rows, OPTIONS))
+
+
+def test_multiplications_are_counted_through_products_and_scans():
+    def twice(matrix, vector):
+        return jax.lax.scan(lambda x, _: (0.5 * (matrix @ x), None), vector, length=2)[0]
+
+    trace = jax.make_jaxpr(twice)(np.ones((7, 7)), np.ones(7))
+    assert depth.multiplications(trace.jaxpr) == 2 * (49 + 7)
