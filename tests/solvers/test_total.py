@@ -142,3 +142,15 @@ def test_verification_benchmarks_reach_their_published_values(shared, name):
         rewards.flat[pairs] = sign * data["reward"]
         result = jaxdp.solve(MDP.from_sparse(matrix, rewards, terminal=terminal), 1)
         assert abs(sign * result.values[data["initial"]] - published) <= result.error_bound < 1e-6
+
+
+def test_absorbing_states_need_no_analysis_of_the_graph(monkeypatch):
+    monkeypatch.setattr("jaxdp.solvers.discounted.solve_total", None)
+    # In state 2 only the second action is allowed, and the first would lead away.
+    successors, rewards = [[0, 1], [0, 2], [0, 2]], [[-1, -2], [-1, -3], [9, 0]]
+    mask = np.array([[True, True], [True, True], [False, True]])
+    mdp = MDP.from_dense(np.eye(3)[successors], rewards, mask=mask)
+    result = jaxdp.solve(mdp, 1)
+    np.testing.assert_allclose(result.values, [-5, -3, 0], 1e-12)
+    assert result.policy.tolist() == [1, 1, 1]
+    np.testing.assert_allclose(jaxdp.evaluate(mdp, result.policy, 1).values, [-5, -3, 0], 1e-12)
