@@ -193,7 +193,8 @@ def main(arguments: list[str] | None = None) -> None:
         fleet = read_fleet(options.data) if options.data else simulate_fleet(options.seed)
         result = estimate(fleet)
         print(f"{fleet.choices.sum():,} months, {fleet.choices[:, 1].sum():,} replacements")
-        for name, cost, error in zip(("RC", "theta11"), *result[:2], strict=True):
+        names = "RC", "theta11"
+        for name, cost, error in zip(names, result.costs, result.standard_errors, strict=True):
             print(f"{name:<14} {cost:10.4f}  (standard error {error:.4f})")
         print(f"log-likelihood {result.log_likelihood:10.3f}")
         options.picture.parent.mkdir(parents=True, exist_ok=True)

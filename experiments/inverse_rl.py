@@ -7,6 +7,7 @@ turns each cell's position into a reward, and is trained on the likelihood of th
 under the soft optimal policy (Ziebart, Bagnell and Dey, 2010), through the solve.
 """
 
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,9 +48,8 @@ class Behaviour(NamedTuple):
 
 def positions(world: jaxdp.MDP) -> Float[np.ndarray, "S 2"]:
     """Each cell's row and column, scaled to [-1, 1]."""
-    return (
-        2 * np.indices(world.state_shape).reshape(2, -1).T / np.subtract(world.state_shape, 1) - 1
-    )
+    cells = np.indices(world.state_shape).reshape(2, -1).T
+    return 2 * cells / cells.max(0) - 1
 
 
 def hidden_rewards(world: jaxdp.MDP) -> Float[np.ndarray, " S"]:
@@ -84,8 +84,8 @@ def network(layers: Layers, inputs: Float[Array, "S 2"]) -> Float[Array, " S"]:
 
 def learn(world: jaxdp.MDP, shown: Float[Array, "S A"], seed: int, steps: int = 300) -> Array:
     """The reward of each cell after training."""
-    rng, sizes, inputs = np.random.default_rng(seed), (2, 16, 16, 1), positions(world)
-    shapes = zip(sizes, sizes[1:], strict=False)
+    rng, inputs = np.random.default_rng(seed), positions(world)
+    shapes = pairwise((2, 16, 16, 1))
     layers = [(rng.normal(0, rows**-0.5, (rows, width)), np.zeros(width)) for rows, width in shapes]
     optimiser = optax.adam(optax.cosine_decay_schedule(0.02, steps))
 
