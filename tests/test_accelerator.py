@@ -8,7 +8,7 @@ import pytest
 
 import jaxdp
 from jaxdp.solvers import linear
-from jaxdp.transitions import direct
+from jaxdp.transitions import Banded, direct
 from tests.reference import policy_iteration, quick_jit
 from tests.transitions.test_kinds import REWARDS, arrays, model
 
@@ -67,3 +67,9 @@ def test_points_sorted_by_difficulty_come_back_in_their_own_order():
     np.testing.assert_allclose(jaxdp.solve(mdp, discounts).values, truth, 1e-7)
     table = jaxdp.sweep(lambda x: mdp.replace(rewards=x * REWARDS), discount=discounts, x=[1, 2])
     np.testing.assert_allclose(table["values"].sel(x=2) / 2, truth, 1e-7)
+
+
+def test_of_long_chains_only_a_ring_has_a_direct_solve():
+    bands = (np.full((5000, 1), 0.5),) * 2
+    assert direct.cost(Banded(bands, (-1, 1))) < 1000
+    assert direct.cost(Banded(bands, (-1, 2))) is None

@@ -44,7 +44,7 @@ _REMEDIES = {
     ),
     Status.UNDEFINED_TOTAL: (
         "at discount 1, play can go on for ever with rewards that add up to no one limit; make it "
-        "end, or use a discount below 1"
+        "end, as by marking absorbing states terminal, or use a discount below 1"
     ),
     Status.NEEDS_PLAIN_DISCOUNT: (
         "play here need not end, which takes the total-reward solver; pass the discount 1 as a "

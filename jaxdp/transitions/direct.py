@@ -26,7 +26,7 @@ def cost(chain: Transition) -> Int[Array, ""] | int | None:
     """How many calls of `expect` cost as much as `invert` at best. None if it is out of reach."""
     size, sweep = chain.shape[0], chain.work + _LAUNCH
     dense = host_lu.dense_work(size) // sweep
-    if on_cpu() and _uses_host(chain):
+    if _uses_host(chain) and (on_cpu() or is_ring(chain)):
         reach = host_lu.reach(chain)
         each = 150 * reach if reach <= host_lu.NARROW else 1500 + 40 * reach
         sparse = (size * each + 10**6) // sweep + 64
