@@ -27,7 +27,7 @@ def score(
     mdp: MDP, discount: ArrayLike, expected: Array, pick: Callable[[Array], Array] = lambda x: x
 ) -> Array:
     """The Q-values of the pairs that `pick` selects from an [S, A] table, terminal states aside."""
-    discounted = jnp.asarray(discount, mdp.dtype) * expected
+    discounted = _number(mdp, "discount", discount) * expected
     return jnp.where(pick(mdp.mask), pick(mdp.rewards) + discounted, -jnp.inf)
 
 
@@ -36,6 +36,13 @@ def zero_terminal(terminal: Array | None, table: Array) -> Array:
     if terminal is None:
         return table
     return jnp.where(terminal.reshape(terminal.shape + (1,) * (table.ndim - 1)), 0, table)
+
+
+def _number(mdp: MDP, name: str, number: ArrayLike) -> Float[Array, ""]:
+    number = jnp.asarray(number, mdp.dtype)
+    if number.ndim:
+        raise ValueError(f"operators take one {name}; use jax.vmap for several")
+    return number
 
 
 def _values(mdp: MDP, values: ArrayLike) -> Float[Array, " S"]:
@@ -55,7 +62,7 @@ def finite_q_values(mdp: MDP, values: ArrayLike, discount: ArrayLike) -> Float[A
 @jax.jit
 def q_values(mdp: MDP, values: ArrayLike, discount: ArrayLike) -> Float[Array, "S A"]:
     """The value of taking each action once, and then receiving `values`, which may hold ±inf."""
-    values = _values(mdp, values)
+    values, discount = _values(mdp, values), _number(mdp, "discount", discount)
 
     def plain(values: Float[Array, " S"]) -> Float[Array, "S A"]:
         return _nan_if_invalid(mdp, finite_q_values(mdp, values, discount))
@@ -112,7 +119,8 @@ def soft_maximise(
     mdp: MDP, values: ArrayLike, discount: ArrayLike, temperature: ArrayLike
 ) -> tuple[Float[Array, " S"], Float[Array, "S A"]]:
     """`soft_backup`, and the log-probabilities of the policy that attains it."""
-    q, temperature = finite_q_values(mdp, values, discount), jnp.asarray(temperature, mdp.dtype)
+    q = finite_q_values(mdp, values, discount)
+    temperature = _number(mdp, "temperature", temperature)
     top = row_max(lax.stop_gradient(q))[0]
     # Dividing -inf by the temperature would make its gradient NaN.
     logits = jnp.where(mdp.mask, jnp.where(mdp.mask, q - top[:, None], 0) / temperature, -jnp.inf)

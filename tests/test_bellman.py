@@ -68,3 +68,12 @@ def test_an_in_place_sweep_refuses_a_large_model():
     mdp = jaxdp.MDP.from_sparse((np.ones(20_000), (states, states)), np.zeros((20_000, 1)))
     with pytest.raises(MemoryError, match="dense form"):
         bellman.in_place_sweep(mdp, states, 0.9)
+
+
+def test_several_discounts_are_not_taken_for_one_an_action():
+    mdp = jaxdp.MDP.from_dense(np.full((2, 2, 2), 0.5), np.zeros((2, 2)))
+    for operator in bellman.q_values, bellman.backup, bellman.in_place_sweep:
+        with pytest.raises(ValueError, match="one discount"):
+            operator(mdp, np.ones(2), np.array([0.5, 0.9]))
+    with pytest.raises(ValueError, match="one temperature"):
+        bellman.soft_backup(mdp, np.ones(2), 0.5, np.array([0.5, 0.9]))

@@ -75,10 +75,10 @@ def simulate(
         f"{episodes:,} episodes of {max_steps:,} steps",
         "simulate fewer, or pass trajectories=False",
     )
-    seed = np.int64(seed) if isinstance(seed, int) else seed  # type: ignore[assignment]
+    key = seed if isinstance(seed, jax.Array | np.ndarray) else np.int64(operator.index(seed))
     first = start_distribution(mdp, start)
     play = tuned(_play, mdp.transition, 5, 6, 7, fuse=False)
-    return guarded(*play(mdp, policy, discount, first, seed, episodes, max_steps, trajectories))
+    return guarded(*play(mdp, policy, discount, first, key, episodes, max_steps, trajectories))
 
 
 def _key(seed: Any) -> PRNGKeyArray:

@@ -34,7 +34,7 @@ def occupancy(
     """
     policy, first = checked_policy(mdp, policy), start_distribution(mdp, start)
     find = tuned(_occupancy, mdp.transition, fuse=False)
-    visits, status = find(mdp.bare(), policy, settings.discount(discount), first)
+    visits, status = find(core(mdp), policy, settings.discount(discount), first)
     return guarded(visits, status)
 
 
@@ -44,6 +44,7 @@ def _occupancy(
 ) -> tuple[Float[Array, "*batch S A"], Int[Array, "*batch"]]:
     if discount.ndim:
         return jax.vmap(_occupancy, (None, None, 0, None))(mdp, policy, discount, start)
+    dtype, mdp = mdp.dtype, _in_full_precision(mdp)
     chain = restrict(mdp, policy)
     # Certifying the expected number of steps shows that the visits are finite and well defined.
     steps = bellman.zero_terminal(mdp.terminal, jnp.ones_like(chain.rewards))
@@ -60,7 +61,17 @@ def _occupancy(
     policy = clean_policy(mdp, policy)[0]
     if policy.ndim == 1:
         policy = jax.nn.one_hot(policy, mdp.num_actions, dtype=mdp.dtype)
-    return bellman.zero_terminal(mdp.terminal, visits[:, None] * policy), status
+    return bellman.zero_terminal(mdp.terminal, visits[:, None] * policy).astype(dtype), status
+
+
+def _in_full_precision(mdp: MDP) -> MDP:
+    """Visits come with no bound, and in float32 they could be a tenth off at a high discount."""
+    if mdp.dtype == jnp.result_type(float):
+        return mdp
+    options = {"mask": mdp.mask, "terminal": mdp.terminal, "termination": mdp.termination}
+    # An invalid model stays so.
+    rewards = jnp.zeros(mdp.rewards.shape) + 0 * mdp.rounding.rows
+    return MDP.from_transition(mdp.transition, rewards, **options)  # type: ignore[arg-type]
 
 
 def stationary_distribution(

@@ -22,6 +22,7 @@ from jaxdp.solvers.methods import METHODS
 from jaxdp.solvers.problem import Backup, Discount, Problem
 from jaxdp.solvers.result import Result, Status
 from jaxdp.solvers.settings import Settings
+from jaxdp.transitions.generated import stored
 
 MAX_ITERATIONS = 1_000_000
 
@@ -100,7 +101,8 @@ def _finish(plan: Plan, problem: Problem, first: Backup, refusal: Int[Array, ""]
     unproven = (
         Status.NEEDS_PLAIN_DISCOUNT if problem.temperature is None else Status.UNDEFINED_TOTAL
     )
-    problem = dataclasses.replace(problem, max_iterations=limit)
+    mdp = dataclasses.replace(problem.mdp, transition=stored(problem.mdp.transition))
+    problem = dataclasses.replace(problem, mdp=mdp, max_iterations=limit)
     state = iterate(problem, METHODS[plan.method], first, plan.history_length)
     backup, bounds, error = state.backup, state.bounds, state.bounds.error
     if problem.mdp.can_end:

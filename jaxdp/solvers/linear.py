@@ -208,6 +208,7 @@ def solve(
 
     Without `level`, a centred system's solution lacks its constant part.
     """
+    system = system.for_many_sweeps()
     gap, size = system.discount.gap, system.norm(target)
     noise = system.row_error + 8 * unit_roundoff(target.dtype)
 

@@ -1,5 +1,7 @@
 """The linear equations of a policy's chain: (I - γ P) x = b, or their transpose."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
@@ -17,6 +19,7 @@ from jaxdp.model import MDP
 from jaxdp.model.policy import Policy
 from jaxdp.solvers.problem import Backup, Discount, Problem
 from jaxdp.transitions import Transition, direct
+from jaxdp.transitions.generated import stored
 
 
 @pytree
@@ -45,6 +48,9 @@ class System:
             chain = chain.restrict(policy) if policy.ndim == 1 else chain.mix(policy)
         centred = not mdp.can_end and anchors is None
         return cls(chain, mdp.terminal, discount, mdp.rounding.rows, centred, anchors=anchors)
+
+    def for_many_sweeps(self) -> "System":
+        return dataclasses.replace(self, chain=stored(self.chain))
 
     def carry(self, x: Float[Array, " S"]) -> Float[Array, " S"]:
         def forward(x: Float[Array, " S"]) -> Float[Array, " S"]:
@@ -92,4 +98,4 @@ class System:
 def correction_equation(problem: Problem, backup: Backup) -> tuple[System, Float[Array, " S"]]:
     """The equation for the step from a backup's values to those of its policy."""
     system = System.of(problem.mdp, backup.policy, problem.discount, problem.anchors)
-    return system, problem.centre(backup.best - backup.values)
+    return system.for_many_sweeps(), problem.centre(backup.best - backup.values)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
@@ -42,9 +43,11 @@ def solve_absorbing(mdp: MDP, settings: Settings, plan: Plan) -> Result:
     idle = graph.stays(fixed, states) & (fixed.rewards == 0)
     absorbing = (idle | ~mdp.mask).all(1)
     ending = dataclasses.replace(mdp, terminal=absorbing, can_end=True)
-    limit = jnp.where(absorbing.any(), settings.max_iterations, 1)  # type: ignore[arg-type]
+    assert settings.max_iterations is not None
+    limit = jnp.minimum(settings.max_iterations, jnp.where(absorbing.any(), jnp.inf, 1))
     result = solve_one(ending, settings._replace(max_iterations=limit), plan)
-    missed = (result.status > 0) & (result.status < Status.INVALID_MODEL.value)
+    # That status hands the model on to `solve_total`.
+    missed = jnp.isin(result.status, np.array([Status.ITERATION_LIMIT, Status.PRECISION_LIMIT]))
     return dataclasses.replace(
         result,
         policy=jnp.where(absorbing & result.converged, row_max(1.0 * mdp.mask)[1], result.policy),

@@ -27,7 +27,8 @@ def cost(chain: Transition) -> Int[Array, ""] | int | None:
     size, sweep = chain.shape[0], chain.work + _LAUNCH
     dense = host_lu.dense_work(size) // sweep
     if _uses_host(chain) and (on_cpu() or is_ring(chain)):
-        reach = host_lu.reach(chain)
+        # The work for each state, where a chain with no bands counts as a middling grid.
+        reach = host_lu.reach(chain) if isinstance(chain, Banded) else 100
         each = 150 * reach if reach <= host_lu.NARROW else 1500 + 40 * reach
         sparse = (size * each + 10**6) // sweep + 64
         # Long rows fill the factors in: a factored chain's, and the hubs in a sparse one's tail.

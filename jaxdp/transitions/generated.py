@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdp.arrays import pytree, row_sum, take, take_actions
+from jaxdp.arrays import on_cpu, pytree, row_sum, take, take_actions
 from jaxdp.hybrid import xp
 from jaxdp.transitions.base import Transition, every_state, highest_possible
 from jaxdp.transitions.blocks import map_blocks
@@ -59,14 +59,10 @@ class Generated(Transition):
         highest = self._map(lambda p, successors: highest_possible(p, take(labels, successors)))
         return jnp.where(self.scale > 0, highest, -1)
 
-    def restrict(self, policy: Int[Array, " S"]) -> Transition:
+    def restrict(self, policy: Int[Array, " S"]) -> "Generated":
         states = every_state(policy)
         pairs, scale = (take_actions(table, policy, states) for table in (self.pairs, self.scale))
-        chain = replace(self, pairs=pairs, scale=scale)
-        if len(policy) * self.num_events > _STORED_CHAIN:
-            return chain
-        weights, successors = jax.vmap(self._row)(pairs[:, 0])
-        return Sparse(scale * weights, successors, chain.shape)
+        return replace(self, pairs=pairs, scale=scale)
 
     def sample(
         self, chance: Chance, state: Int[Array, ""], action: Int[Array, ""]
@@ -94,6 +90,19 @@ class Generated(Transition):
         return map_blocks(
             lambda pair: reduce(*self._row(pair)), self.pairs, self.num_events, self.shape[0]
         )
+
+
+def stored(chain: Transition) -> Transition:
+    """A streamed chain as a table, if that is small enough. Any other transition stays as it is.
+
+    Call this only where a batch runs one solve after another, or each would hold its own.
+    """
+    if not (isinstance(chain, Generated) and chain.shape[1] == 1 and on_cpu()):
+        return chain
+    if chain.shape[0] * chain.num_events > _STORED_CHAIN:
+        return chain
+    weights, successors = jax.vmap(chain._row)(chain.pairs[:, 0])
+    return Sparse(chain.scale * weights, successors, chain.shape)
 
 
 def checked_weights(

@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxdp.memory import available_bytes, require_memory
 from jaxdp.transitions.banded import Banded
-from jaxdp.transitions.base import Transition
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -27,7 +26,7 @@ def solve(transposed: bool, *arguments: Any) -> np.ndarray:
     """NaN if the factors would be too large, or their dense part more work than is allowed."""
     chain, discounts, target, allowed = jax.tree.map(np.asarray, arguments)
     try:
-        if reach(chain) <= NARROW:
+        if isinstance(chain, Banded) and reach(chain) <= NARROW:
             solution = _solve_band(chain, discounts, target, transposed)
         else:
             solution = _solve_sparse(chain, discounts, target, transposed, allowed)
@@ -36,9 +35,9 @@ def solve(transposed: bool, *arguments: Any) -> np.ndarray:
     return solution.astype(target.dtype)
 
 
-def reach(chain: Transition) -> int:
-    """How many states away a step can lead, or 100 as a guess."""
-    return max(map(abs, chain.offsets)) if isinstance(chain, Banded) else 100
+def reach(chain: Banded) -> int:
+    """How many states away a step can lead."""
+    return max(map(abs, chain.offsets))
 
 
 def _solve_band(

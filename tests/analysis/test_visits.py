@@ -28,3 +28,16 @@ def test_a_batch_of_discounts_on_a_ring():
     np.testing.assert_allclose(found[..., 0], discounts ** np.arange(5) / (1 - discounts**5), 1e-7)
     with pytest.raises(jaxdp.SolveError, match=r"first at \[1\]"):
         jaxdp.occupancy(ring, np.zeros(5, int), [0.5, 1.0], start=0)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_float32_visits_at_a_high_discount(mixed):
+    rng, size = np.random.default_rng(0), 300
+    successors = np.repeat(rng.integers(size, size=size), 2)
+    entries = np.ones(2 * size, np.float32), (np.arange(2 * size), successors)
+    mdp = jaxdp.MDP.from_sparse(entries, np.zeros((size, 2), np.float32))
+    policy = np.full((size, 2), 0.5, np.float32) if mixed else np.zeros(size, int)
+    visits = jaxdp.occupancy(mdp, policy, 0.999999)
+    truth = np.linalg.inv(np.eye(size) - 0.999999 * np.eye(size)[successors[::2]]).mean(0)
+    assert visits.dtype == np.float32
+    assert abs(visits.sum(1) - truth).sum() <= 1e-6 * truth.sum()

@@ -6,6 +6,7 @@ import pytest
 
 import jaxdp
 from jaxdp import MDP, Status
+from tests.reference import quick_jit
 
 DEMAND = np.array([0.2, 0.0, 0.5, 0.3])
 both_ways = pytest.mark.parametrize("tabulate", [True, False], ids=["stored", "streamed"])
@@ -120,10 +121,25 @@ def test_episodes_earn_the_reward_of_the_event_that_happened(tabulate):
     assert list(mdp.terminal) == [False, True] and list(mdp.start) == [1, 0]
 
 
-@pytest.mark.parametrize("stored_chain", [0, 2**24])
-def test_streamed_operations_match_the_table_over_many_blocks(monkeypatch, stored_chain):
-    monkeypatch.setattr("jaxdp.transitions.generated._STORED_CHAIN", stored_chain)
+def test_a_batch_over_a_streamed_model_stores_one_chain_at_a_time():
+    mdp = MDP.from_function(
+        lambda s, a, e: ((7 * s.x + a.a + 31 * e.e) % 500, jnp.sin(1.0 * s.x)),
+        states={"x": 500},
+        actions={"a": 2},
+        events={"e": 200},
+        tabulate=False,
+    )
 
+    def everything(policy):
+        value = jax.grad(lambda x: jaxdp.evaluate(mdp, policy, x).values[0])(0.5)
+        played = jaxdp.simulate(mdp, policy, episodes=2, max_steps=2)
+        return value, jaxdp.occupancy(mdp, policy, 0.5), played.returns
+
+    compiled = quick_jit(jax.vmap(everything)).lower(np.zeros((256, 500), int)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 256 * 500 * 200 * 12 / 2
+
+
+def test_streamed_operations_match_the_table_over_many_blocks():
     def build(tabulate):
         return MDP.from_function(
             lambda s, a, e: (((s.x + a.push * e.gust) % 101, (s.y + e.gust // 60) % 7), 0.0),

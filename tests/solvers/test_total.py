@@ -144,6 +144,12 @@ def test_verification_benchmarks_reach_their_published_values(shared, name):
         assert abs(sign * result.values[data["initial"]] - published) <= result.error_bound < 1e-6
 
 
+def test_a_traced_limit_of_no_iterations_is_refused():
+    mdp = MDP.from_dense(np.full((2, 1, 2), 0.5), np.zeros((2, 1)))
+    status = jax.vmap(lambda n: jaxdp.solve(mdp, 1, max_iterations=n, throw=False).status)
+    assert status(np.array([0, 9])).tolist() == [Status.INVALID_SETTING, Status.CONVERGED]
+
+
 def test_absorbing_states_need_no_analysis_of_the_graph(monkeypatch):
     monkeypatch.setattr("jaxdp.solvers.discounted.solve_total", None)
     # In state 2 only the second action is allowed, and the first would lead away.
