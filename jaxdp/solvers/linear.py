@@ -137,7 +137,7 @@ def _always_direct(system: System) -> bool:
 def sweep(
     system: System, target: Float[Array, " S"], x: Float[Array, " S"], count: Int[Array, ""] | int
 ) -> Float[Array, " S"]:
-    """Sweep an even number of times; in pairs, the result lands in its own buffer."""
+    """Sweep an even number of times."""
 
     def twice(_: Array, x: Float[Array, " S"]) -> Float[Array, " S"]:
         once = target + system.sweep(x)
@@ -145,6 +145,9 @@ def sweep(
         # With no discount to damp it, a periodic chain would swing for ever.
         return again if system.anchors is None else (once + again) / 2
 
+    if on_cpu() and system.anchors is None:
+        # Of two in one trip, XLA may redo the first for every successor that the second reads.
+        return lax.fori_loop(0, count, lambda _, x: target + system.sweep(x), x)
     if on_cpu() or isinstance(count, int):
         return lax.fori_loop(0, count // 2, twice, x)
     # An accelerator idles while a loop's test is read, so each trip makes eight.
