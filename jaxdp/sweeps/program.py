@@ -97,11 +97,11 @@ class _Program:
         self._compiled: set[int] = set()
         self.count = math.prod(map(len, self._axes))
         # Bytes for a few of the largest array.
-        size = 64 * footprint(trace.jaxpr).per_point
+        size = 64 * footprint(traced.jaxpr).per_point
         if on_cpu():
             self.largest_chunk = min(max(128, 2**24 // size), 2**28 // size)
             # In lockstep, points read what they share only once.
-            room = max([_CACHE_BYTES, *(8 * size_of(x) for x in trace.jaxpr.constvars)])
+            room = max([_CACHE_BYTES, *(8 * size_of(x) for x in traced.jaxpr.constvars)])
             self._executable = _executable(trace, max(1, room // size))
         else:
             self.largest_chunk = lanes_that_fit(size)

@@ -22,7 +22,8 @@ class Program:
     @classmethod
     def trace(cls, function: Callable[[Int[Array, ""]], Array]) -> "Program":
         operations, numbers = separate(jax.make_jaxpr(function)(np.int32(0)), nested=True)
-        dtypes = (variable.aval.dtype for variable in operations.jaxpr.constvars)
+        # Later versions of jax list the numbers among the inputs.
+        dtypes = (x.aval.dtype for x in [*operations.jaxpr.constvars, *operations.jaxpr.invars])
         return cls(to_device(tuple(map(_copy, numbers, dtypes))), operations)
 
     @property
