@@ -143,10 +143,7 @@ def sum_by(values: Float[Any, " N"], places: Int[Any, " N"], size: int) -> Float
 
 
 def first_true(flags: Bool[Array, " N"], size: int) -> tuple[Int[Array, " M"], Int[Array, ""]]:
-    """The first `size` places that are True, padded with the last place, and how many are.
-
-    `jnp.nonzero` takes three times as long.
-    """
+    """The first `size` places that are True, padded with the last place, and how many are."""
     ranks, places = jnp.cumsum(flags, dtype=jnp.int32), jnp.full(size, len(flags) - 1, jnp.int32)
     found = places.at[jnp.where(flags, ranks - 1, size)]
     return found.set(lax.iota(np.int32, len(flags)), mode="drop"), ranks[-1]
