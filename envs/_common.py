@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdp._internal.arrays import matmul
-from jaxdp._internal.hybrid import is_traced, xp
+from jaxdp._internal.backends import is_traced, xp
 from jaxdp.model.inputs import numbers as real_numbers
 
 

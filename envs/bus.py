@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdp import MDP
-from jaxdp._internal.hybrid import hybrid, is_traced, xp
+from jaxdp._internal.backends import is_traced, numpy_or_jit, xp
 from jaxdp._internal.memory import require_memory
 
 from ._common import real, whole
@@ -49,7 +49,7 @@ def rust_bus(
     )
 
 
-@hybrid
+@numpy_or_jit
 def _driving(chances: Float[Array, " J"], mileage: np.ndarray) -> Float[Array, "S S"]:
     rest = 1 - chances.sum()
     law = xp.append(chances, xp.where((rest < 0) & (rest > -_ROUNDING), 0, rest))
@@ -57,7 +57,7 @@ def _driving(chances: Float[Array, " J"], mileage: np.ndarray) -> Float[Array, "
     return xp.sum(law * (reached == mileage[:, None]), -1)
 
 
-@hybrid
+@numpy_or_jit
 def _rewards(
     replacement_cost: Float[Array, ""], maintenance_cost: Float[Array, ""], mileage: np.ndarray
 ) -> Float[Array, "S 2"]:

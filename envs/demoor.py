@@ -7,7 +7,7 @@ lazy from scipy import special
 
 from jaxdp import MDP
 from jaxdp._internal.arrays import matmul, take
-from jaxdp._internal.hybrid import hybrid, on_host, xp
+from jaxdp._internal.backends import numpy_or_jit, on_host, xp
 from jaxdp._internal.memory import require_memory
 from jaxdp.model.payments import Sales, pay_sales
 from jaxdp.transitions.perishable import Perishable
@@ -89,7 +89,7 @@ def de_moor(
     return mdp.with_outcomes(pay_sales, sales, mdp.transition)
 
 
-@hybrid
+@numpy_or_jit
 def _demand(
     mean: Float[Array, ""], variation: Float[Array, ""], edges: Float[Array, " D-1"]
 ) -> Float[Array, " D"]:

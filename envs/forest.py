@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxdp import MDP
-from jaxdp._internal.hybrid import xp
+from jaxdp._internal.backends import xp
 from jaxdp._internal.memory import require_memory
 
 from ._common import real, whole

@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdp import MDP
-from jaxdp._internal.hybrid import xp
+from jaxdp._internal.backends import xp
 from jaxdp._internal.memory import require_memory
 from jaxdp.model.inputs import check_size
 

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxdp import MDP
 from jaxdp._internal.arrays import matmul, take
-from jaxdp._internal.hybrid import hybrid, is_traced, xp
+from jaxdp._internal.backends import is_traced, numpy_or_jit, xp
 from jaxdp._internal.memory import require_memory
 from jaxdp.model import Space
 from jaxdp.model.inputs import MAX_PAIRS
@@ -204,7 +204,7 @@ def _bonus(
     return take(bonuses, xp.where(collects, Ending.GOLD.value, take(endings, successor)))
 
 
-@hybrid
+@numpy_or_jit
 def _mean_rewards(
     successors: Int[Array, "S 4"],
     chances: Float[Array, "4"],

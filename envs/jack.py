@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxdp import MDP
 from jaxdp._internal.arrays import matmul, take
-from jaxdp._internal.hybrid import hybrid, xp
+from jaxdp._internal.backends import numpy_or_jit, xp
 from jaxdp._internal.memory import require_memory
 from jaxdp.model.payments import Stages, pay_stages
 
@@ -79,7 +79,7 @@ def _mornings(size: int, max_move: int, overflow: bool) -> tuple[np.ndarray, np.
     return cars.clip(0, size - 1), allowed
 
 
-@hybrid
+@numpy_or_jit
 def _day(
     cars: Int[Array, "2 N N A"],
     rates: tuple[Float[Array, "2"], Float[Array, "2"]],

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 lazy from scipy import special
 
 from jaxdp import MDP
-from jaxdp._internal.hybrid import hybrid, on_host, xp
+from jaxdp._internal.backends import numpy_or_jit, on_host, xp
 from jaxdp._internal.memory import require_memory
 
 from ._common import real, whole
@@ -63,7 +63,7 @@ def optimal_savings(
     )
 
 
-@hybrid
+@numpy_or_jit
 def _tauchen(
     grid: Float[Array, " Y"], persistence: Float[Array, ""]
 ) -> tuple[Float[Array, " Y"], Float[Array, "Y Y"]]:
@@ -75,7 +75,7 @@ def _tauchen(
     return points, xp.where(chain < 0, 0, chain)
 
 
-@hybrid
+@numpy_or_jit
 def _utility(
     grid: Float[Array, " W"],
     wealth_range: Float[Array, "2"],

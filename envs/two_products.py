@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxdp import MDP
 from jaxdp._internal.arrays import matmul, sum_by, take
-from jaxdp._internal.hybrid import hybrid, xp
+from jaxdp._internal.backends import numpy_or_jit, xp
 from jaxdp._internal.memory import require_memory
 from jaxdp.model.payments import Sales, pay_sales
 from jaxdp.transitions.perishable import Perishable
@@ -95,7 +95,7 @@ def hendrix(
     return mdp.with_outcomes(pay_sales, sales, mdp.transition)
 
 
-@hybrid
+@numpy_or_jit
 def _day(
     units_a: Int[Array, " A"],
     units_b: Int[Array, " B"],

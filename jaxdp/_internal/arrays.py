@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jaxdp._internal.hybrid import either, on_host
+from jaxdp._internal.backends import either, on_host
 from jaxdp._internal.varying import varying
 
 _FUSED_WIDTH = 32

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxdp._internal import varying
+from jaxdp._internal.backends import is_traced, xp
 from jaxdp._internal.compilation import transforming
-from jaxdp._internal.hybrid import is_traced, xp
 from jaxdp._internal.scalars import Packed, pack
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxdp._internal.hybrid import is_traced
+from jaxdp._internal.backends import is_traced
 
 AXIS = "jaxdp_devices"
 SPLIT = PartitionSpec(AXIS)

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp._internal.hybrid import is_traced
+from jaxdp._internal.backends import is_traced
 
 # The least and greatest entry of an array, or None if they are unknown or it holds no integers.
 type Interval = tuple[int, int] | None

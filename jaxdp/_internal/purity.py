@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxdp._internal.hybrid import is_traced
+from jaxdp._internal.backends import is_traced
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _LIBRARIES = "jax", "jaxdp", "jaxlib", "numpy", "pandas", "scipy", "xarray"

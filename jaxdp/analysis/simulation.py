@@ -33,7 +33,7 @@ from jaxdp.solvers import Status, settings
 from jaxdp.solvers.course import Course, naming_faults, natural_horizon, read_course
 from jaxdp.solvers.guard import first_that_holds, guarded
 from jaxdp.solvers.schedule import Stages
-from jaxdp.transitions.lottery import Chance, Lottery, draw
+from jaxdp.transitions.categorical import Categorical, Chance, draw
 
 # Episodes that run in lockstep. A group stops as soon as all of its own have ended.
 _LANES = 1024
@@ -177,7 +177,7 @@ class _Player:
         self.mdp, (self._policy, valid) = mdp, clean_policy(mdp, policy)
         self.is_sound = valid & ~jnp.isnan(mdp.rounding.rows)
         chances = as_fields(self._policy)["policy"]
-        self._mixtures = Lottery.of(chances) if chances.ndim == 2 else None
+        self._mixtures = Categorical.of(chances) if chances.ndim == 2 else None
         self.moves = mdp.transition if self._mixtures else mdp.transition.restrict(chances)
         self._sampler = self.moves.sampler()
 
@@ -210,7 +210,7 @@ def _play(
 ) -> tuple[Episodes, Int[Array, ""]]:
     course, discount, start = lax.stop_gradient((course, discount, start))
     key = jax.random.wrap_key_data(jax.random.bits(_key(seed), (2,), jnp.uint32), impl=_GENERATOR)
-    starts, lanes = Lottery.of(start), min(episodes, _LANES)
+    starts, lanes = Categorical.of(start), min(episodes, _LANES)
     opening = _Player(mdp := course.stage(0), course.decision(0))
     count = 4 + opening.moves.num_chances
 

@@ -16,10 +16,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import unit_roundoff
+from jaxdp._internal.backends import fetch, to_device, xp
 from jaxdp._internal.compilation import compiled
 from jaxdp._internal.control import when
 from jaxdp._internal.derivatives import push_forward
-from jaxdp._internal.hybrid import fetch, to_device, xp
 from jaxdp._internal.memory import require_memory
 from jaxdp.analysis.waiting import longest_wait
 from jaxdp.linear import System
@@ -167,14 +167,14 @@ def _checked(question: Any, moving: Hard, start: Values, plan: Plan) -> _Visits:
     longest = xp.clip(16 * size, RELATIVE_TARGET / per_step, LOOSE_TARGET / per_step)
     solved = ~xp.isnan(attempt.estimate).any()
     wait = attempt.wait(longest, lambda system: longest_wait(system, solved, rounds, quiet))
-    doubtful = (refused == 0) & ~(solved & (wait <= longest))
+    unproven = (refused == 0) & ~(solved & (wait <= longest))
     visits = xp.maximum(attempt.estimate, 0)
     if not plan.quick:
-        arguments = question.eliminate, doubtful, first + np.nan, chain.mdp, first, chain.discount
-        visits = when(doubtful, lambda: exact.on_the_host(*arguments), visits)
+        arguments = question.eliminate, unproven, first + np.nan, chain.mdp, first, chain.discount
+        visits = when(unproven, lambda: exact.on_the_host(*arguments), visits)
     status = first_that_holds(
         (refused != 0, refused),
-        (doubtful & plan.quick, UNFINISHED),
+        (unproven & plan.quick, UNFINISHED),
         (xp.isinf(visits).any(), Status.UNDEFINED_TOTAL),
         (xp.isnan(visits).any(), Status.ILL_CONDITIONED),
     )

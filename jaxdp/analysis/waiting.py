@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxdp._internal.backends import xp
 from jaxdp._internal.batching import batched_for
 from jaxdp._internal.compilation import compiled_for
-from jaxdp._internal.hybrid import xp
 from jaxdp._internal.scalars import Packed, pack
 from jaxdp.linear import System
 from jaxdp.operators import Linear

@@ -11,7 +11,7 @@ lazy from matplotlib.figure import Figure
 from jaxdp import MDP, Result, display
 from jaxdp._internal.atomic import replacing
 from jaxdp.display.content import directions, spread
-from jaxdp.display.face import SIDE_FOR_ARROWS
+from jaxdp.display.view import SIDE_FOR_ARROWS
 
 _MOST_PANELS = 6
 _PANEL_INCHES = 6, 5

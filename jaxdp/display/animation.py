@@ -12,7 +12,7 @@ lazy from matplotlib.axes import Axes
 from jaxdp.analysis import Episodes
 from jaxdp.display.canvas import axes_or_new, label_axis, literal
 from jaxdp.display.episodes import scenes, whereabouts
-from jaxdp.display.face import draw_board, face_of
+from jaxdp.display.view import draw_board, view_of
 from jaxdp.model import MDP
 lazy from jaxdp.display.movie import Movie
 
@@ -44,10 +44,10 @@ def animate(
     length = int(episodes.lengths[episode])
 
     def draw(frame: int) -> list[Any]:
-        title, state, news = shown[frame]
+        title, state, caption = shown[frame]
         place(min(frame, len(states) - 1))
         where = whereabouts(mdp, state) if state >= 0 else ""
-        lines = f"{title} of {length:,}" if frame < length else title, where, news
+        lines = f"{title} of {length:,}" if frame < length else title, where, caption
         short = (literal(textwrap.shorten(line, 60, placeholder="…")) for line in lines)
         ax.set_title("\n".join(short), size="medium")
         return []
@@ -81,10 +81,10 @@ def _walk(ax: Axes, mdp: MDP, states: np.ndarray) -> Callable[[int], None]:
             artist.remove()
         others = {*ax.images, *ax.texts}
         leading = zip(list(mdp.states.axes)[:-2], mdp.states.label(states[time]), strict=False)
-        draw_board(ax, mdp, face_of(mdp, dict(leading)))
+        draw_board(ax, mdp, view_of(mdp, dict(leading)))
         board[:] = {*ax.images, *ax.texts} - others
         trail.set_data(columns[: time + 1], rows[: time + 1])
         player.set_data([columns[time]], [rows[time]])
 
-    face_of(mdp).label(ax)
+    view_of(mdp).label(ax)
     return place

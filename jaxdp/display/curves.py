@@ -10,7 +10,7 @@ lazy from matplotlib.axes import Axes
 
 from jaxdp.display import content
 from jaxdp.display.canvas import draw_curve, literal, short_but_distinct
-from jaxdp.display.face import Face, face_of
+from jaxdp.display.view import View, view_of
 from jaxdp.model import MDP
 from jaxdp.model.mdp import terminal_of
 from jaxdp.model.space import is_continuous
@@ -18,7 +18,7 @@ from jaxdp.model.space import is_continuous
 _MOST_CURVES = 7
 
 
-def curves_of(mdp: MDP, at: Mapping[str, Any] | None) -> Face | None:
+def curves_of(mdp: MDP, at: Mapping[str, Any] | None) -> View | None:
     """The longest continuous axis that is not held comes last. None if there is none."""
     free = {name: labels for name, labels in mdp.states.axes.items() if name not in (at or {})}
     continuous = [name for name in reversed(free) if is_continuous(free[name])]
@@ -26,23 +26,23 @@ def curves_of(mdp: MDP, at: Mapping[str, Any] | None) -> Face | None:
         return None
     across = max(continuous, key=lambda name: len(free[name]))
     others = [name for name in free if name != across]
-    face = face_of(mdp, {**(at or {}), **{name: free[name][0] for name in others[:-1]}})
+    view = view_of(mdp, {**(at or {}), **{name: free[name][0] for name in others[:-1]}})
     order = [*others[-1:], across]
-    states = face.states if list(face.axes) == order else face.states.T
-    return face._replace(states=np.atleast_2d(states), axes={name: free[name] for name in order})
+    states = view.states if list(view.axes) == order else view.states.T
+    return view._replace(states=np.atleast_2d(states), axes={name: free[name] for name in order})
 
 
 def draw_curves(
-    ax: Axes, mdp: MDP, face: Face, numbers: Float[np.ndarray, " S"], name: str
+    ax: Axes, mdp: MDP, view: View, numbers: Float[np.ndarray, " S"], name: str
 ) -> None:
-    *others, (across, points) = face.axes.items()
-    shown = content.spread(len(face.states), _MOST_CURVES)
+    *others, (across, points) = view.axes.items()
+    shown = content.spread(len(view.states), _MOST_CURVES)
     colours = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(shown)))
     # A line down to a terminal state's 0 would read as a trend.
     numbers = np.where(terminal_of(mdp) & (numbers == 0), np.nan, numbers)
     curves = [
         draw_curve(ax, points, numbers[states], True, color=colour if others else "C0")
-        for states, colour in zip(face.states[shown], colours, strict=True)
+        for states, colour in zip(view.states[shown], colours, strict=True)
     ]
     for title, labels in others:
         texts = short_but_distinct([labels[i] for i in shown])

@@ -18,7 +18,7 @@ class Scene(NamedTuple):
 
     title: str
     state: int
-    news: str
+    caption: str
 
 
 def scenes(mdp: MDP, episodes: Episodes, episode: int) -> Iterator[Scene]:
@@ -30,8 +30,8 @@ def scenes(mdp: MDP, episodes: Episodes, episode: int) -> Iterator[Scene]:
     logs = episodes.states, episodes.actions, episodes.rewards, episodes.lengths, episodes.ended
     states, actions, rewards, length, ended = (np.asarray(log)[episode] for log in logs)
     for time in range(length):
-        news = f"action {printable(mdp.actions.label(actions[time]))}, reward {rewards[time]:zg}"
-        yield Scene(f"move {time + 1}", states[time], news)
+        caption = f"action {printable(mdp.actions.label(actions[time]))}, reward {rewards[time]:zg}"
+        yield Scene(f"move {time + 1}", states[time], caption)
     title = f"{'ended' if ended else 'stopped'} after {length} move{'s' * int(length != 1)}"
     yield Scene(title, states[length], f"total reward {rewards.sum():zg}")
 
@@ -48,16 +48,16 @@ def frames(mdp: MDP, episodes: Episodes, episode: int = 0) -> Iterator[str]:
     follows, or the part of it around the player `@`.
     """
     marks = content.marks_of(mdp).reshape(mdp.state_shape) if content.directions(mdp) else None
-    for title, state, news in scenes(mdp, episodes, episode):
+    for title, state, caption in scenes(mdp, episodes, episode):
         if state < 0:
-            yield f"{title}: {news}"
+            yield f"{title}: {caption}"
         elif marks is None:
-            yield f"{title}: {whereabouts(mdp, state)}, {news}"
+            yield f"{title}: {whereabouts(mdp, state)}, {caption}"
         else:
             place = np.unravel_index(state, mdp.state_shape)
             board = marks[place[:-2]]
             where = f"cell {state % board.size} ({whereabouts(mdp, state)})"
-            yield f"{title}: {where}, {news}\n{_view(board, place[-2:])}"
+            yield f"{title}: {where}, {caption}\n{_view(board, place[-2:])}"
 
 
 def _view(marks: np.ndarray, player: tuple[np.intp, ...]) -> str:

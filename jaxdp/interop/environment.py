@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from jaxdp.interop.sampling import Lottery, sampler
+from jaxdp.interop.sampling import Categorical, sampler
 from jaxdp.interop.tabulation import require_sound
 from jaxdp.model import MDP
 from jaxdp.model.folding import refuse_timing
@@ -32,7 +32,7 @@ class Environment(gymnasium.Env):
         self._sample = sampler(mdp)
         self._mask = np.asarray(mdp.mask).astype(np.int8)
         self._terminal = terminal_of(mdp)
-        self._start = Lottery(np.asarray(mdp.start_distribution()))
+        self._start = Categorical(np.asarray(mdp.start_distribution()))
         self._state: int | None = None
 
     def reset(

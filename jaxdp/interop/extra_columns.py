@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 lazy import pandas as pd
 
-from jaxdp._internal.hybrid import to_device
+from jaxdp._internal.backends import to_device
 from jaxdp.interop.columns import BUDGETED
 from jaxdp.interop.moves import Moves
 from jaxdp.interop.sheets import Sheet

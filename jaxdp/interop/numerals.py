@@ -13,14 +13,14 @@ from jaxdp.interop.sheets import Sheet
 _CELLS_AT_ONCE = 4096
 _CHANCES = "probability", "low", "high"
 # Either a thousand times a number, or three decimals of it.
-_DOUBTFUL = re.compile(r"[^\d.,/]*[1-9]\d{0,2}[.,]\d{3}[^\d.,/]*")
+_AMBIGUOUS = re.compile(r"[^\d.,/]*[1-9]\d{0,2}[.,]\d{3}[^\d.,/]*")
 _GROUPED = re.compile(r"([1-9]\d{0,2}([., '’])(?:\d{2,3}\2)*\d{3})(?:(?!\2)[.,](\d*))?")
 _FRACTION = re.compile(r"(?:(\d+) +)?(\d+) */ *(\d+)")
 
 
 def read_numbers(sheet: Sheet) -> dict[str, Float[np.ndarray, " N"]]:
     """The columns of numbers. The other cells settle whether 1,234 is about one or a thousand."""
-    values, texts, doubts = {}, {}, {}
+    values, texts, ambiguous_cells = {}, {}, {}
     for name, cells in sheet.numbers.items():
         if cells.dtype.kind in "iuf":
             values[name] = cells.astype(float)
@@ -28,7 +28,7 @@ def read_numbers(sheet: Sheet) -> dict[str, Float[np.ndarray, " N"]]:
         if not sheet.is_file:
             cells = np.array(list(map(str, np.where(pd.isna(cells), "", cells))), object)
         texts[name], values[name] = cells, _floats(cells)
-        doubts[name] = _doubtful(cells, values[name]) & (name not in _CHANCES)
+        ambiguous_cells[name] = _is_ambiguous(cells, values[name]) & (name not in _CHANCES)
     for name in values:
         unread = np.isnan(values[name])
         if name in ("low", "high") and "probability" in values and unread.any():
@@ -40,10 +40,12 @@ def read_numbers(sheet: Sheet) -> dict[str, Float[np.ndarray, " N"]]:
             problem = f"{cell[:40]!r} is not a number" if cell else "is empty"
             raise sheet.error(row, f"the {name} {problem}")
 
-    if any(doubt.any() for doubt in doubts.values()):
-        marks = _decimal_marks(np.concatenate([x[~doubts[name]] for name, x in texts.items()]))
-        for name, doubt in doubts.items():
-            _settle(sheet, name, texts[name], values[name], np.flatnonzero(doubt), marks)
+    if any(ambiguous.any() for ambiguous in ambiguous_cells.values()):
+        marks = _decimal_marks(
+            np.concatenate([x[~ambiguous_cells[name]] for name, x in texts.items()])
+        )
+        for name, ambiguous in ambiguous_cells.items():
+            _settle(sheet, name, texts[name], values[name], np.flatnonzero(ambiguous), marks)
     for name in _CHANCES:
         if "%" in sheet.headings.get(name, ""):
             values[name] /= np.where(name in texts and _holding("%", texts[name]), 1, 100)
@@ -83,18 +85,18 @@ def _number(text: str) -> float:
     with contextlib.suppress(ValueError, ArithmeticError):
         if match := _FRACTION.fullmatch(text):
             return sign * (int(match[1] or 0) + int(match[2]) / int(match[3])) / scale
-        if not _DOUBTFUL.fullmatch(text) and (match := _GROUPED.fullmatch(text)):
+        if not _AMBIGUOUS.fullmatch(text) and (match := _GROUPED.fullmatch(text)):
             text = f"{match[1].replace(match[2], '')}.{match[3] or 0}"
         if not text.startswith(("-", "+")):
             return sign * float(text.replace(",", ".")) / scale
     return np.nan
 
 
-def _doubtful(cells: np.ndarray, values: Float[np.ndarray, " N"]) -> Bool[np.ndarray, " N"]:
+def _is_ambiguous(cells: np.ndarray, values: Float[np.ndarray, " N"]) -> Bool[np.ndarray, " N"]:
     thousands = np.abs(np.where(np.abs(values) < 1000, values, 0)) * 1000
-    doubt = (thousands >= 1000) & (np.abs(thousands - thousands.round()) < 1e-6)
-    doubt[doubt] = [bool(_DOUBTFUL.fullmatch(cell)) for cell in cells[doubt]]
-    return doubt
+    ambiguous = (thousands >= 1000) & (np.abs(thousands - thousands.round()) < 1e-6)
+    ambiguous[ambiguous] = [bool(_AMBIGUOUS.fullmatch(cell)) for cell in cells[ambiguous]]
+    return ambiguous
 
 
 def _decimal_marks(cells: np.ndarray) -> set[str]:

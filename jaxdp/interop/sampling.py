@@ -33,7 +33,7 @@ def sampler(mdp: MDP) -> Sampler:
     return _Compiled(mdp) if steps is None else _Tabulated(mdp, steps, listing)
 
 
-class Lottery:
+class Categorical:
     """Draws from any run of a list of weights."""
 
     def __init__(self, weights: Float[np.ndarray, " N"]) -> None:
@@ -51,7 +51,7 @@ class _Tabulated:
     def __init__(self, mdp: MDP, steps: csr_array, listing: Listing | None) -> None:
         self._means, self._listing = np.asarray(mdp.rewards), listing
         self._starts, self._successors = steps.indptr, steps.indices - 1
-        self._moves = Lottery(steps.data)
+        self._moves = Categorical(steps.data)
         if listing is None:
             return
         stride = np.int64(steps.shape[1])
@@ -60,7 +60,7 @@ class _Tabulated:
         self._runs = [np.searchsorted(keys, wanted, side) for side in ("left", "right")]
         # The weights of a rare step may be too small to show in a running total.
         groups = np.unique(keys, return_inverse=True)[1]
-        self._payments = Lottery(listing.weights / np.bincount(groups, listing.weights)[groups])
+        self._payments = Categorical(listing.weights / np.bincount(groups, listing.weights)[groups])
 
     def __call__(self, random: np.random.Generator, state: int, action: int) -> tuple[int, float]:
         row = state * self._means.shape[1] + action

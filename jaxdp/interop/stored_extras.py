@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp._internal.hybrid import to_device
+from jaxdp._internal.backends import to_device
 from jaxdp.interop.container import Contents
 from jaxdp.model import MDP
 from jaxdp.model.entries import ABSENT, Entries

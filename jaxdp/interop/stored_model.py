@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdp._internal.hybrid import to_device
+from jaxdp._internal.backends import to_device
 from jaxdp.interop import stored_extras, stored_tables, tabulation
 from jaxdp.interop.container import Contents
 from jaxdp.interop.steps import with_listing

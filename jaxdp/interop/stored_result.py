@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp._internal.hybrid import is_traced, to_device
+from jaxdp._internal.backends import is_traced, to_device
 from jaxdp.interop.container import Contents
 from jaxdp.model import Space
 from jaxdp.solvers import Constrained

@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 lazy from scipy import sparse
 lazy from scipy.sparse import csr_array
 
+from jaxdp._internal.backends import is_traced, to_device
 from jaxdp._internal.compilation import compiled
-from jaxdp._internal.hybrid import is_traced, to_device
 from jaxdp._internal.memory import require_memory
 from jaxdp.model import MDP
 from jaxdp.model.listing import Listing, is_listed, listing_of

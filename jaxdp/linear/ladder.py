@@ -16,9 +16,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxdp._internal.arrays import largest, on_cpu, sum_by, take, unit_roundoff
+from jaxdp._internal.backends import fetch, on_host, xp
 from jaxdp._internal.callbacks import call_host, interruptibly
 from jaxdp._internal.compilation import compiled_for, transforming
-from jaxdp._internal.hybrid import fetch, on_host, xp
 from jaxdp._internal.scalars import jointly
 from jaxdp.linear.base import DirectSolver, IterativeSolver
 from jaxdp.linear.sweeps import sweep_while_fast

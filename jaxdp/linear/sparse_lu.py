@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 lazy from scipy import sparse
 lazy from scipy.sparse import csgraph, linalg
 
-from jaxdp._internal.hybrid import xp
+from jaxdp._internal.backends import xp
 from jaxdp._internal.memory import host_bytes
 from jaxdp.linear.band_lu import reach
 from jaxdp.linear.base import DirectSolver

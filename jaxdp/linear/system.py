@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import fused_reduce, pytree, static, take, total, transpose
-from jaxdp._internal.hybrid import xp
+from jaxdp._internal.backends import xp
 from jaxdp.transitions import Transition
 
 type Vector = Float[Any, " S"]  # JAX's, or NumPy's on the host

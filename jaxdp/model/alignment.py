@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Bool, Int
 
-from jaxdp._internal.hybrid import fetch, hybrid, is_traced, to_device
+from jaxdp._internal.backends import fetch, is_traced, numpy_or_jit, to_device
 from jaxdp._internal.memory import require_memory
 from jaxdp.model.folding import refuse_timing
 from jaxdp.model.mdp import MDP
@@ -102,7 +102,7 @@ def _refuse_dead_ends(stage: MDP, time: int, gone: Bool[np.ndarray, " S"]) -> MD
     return stage
 
 
-@hybrid
+@numpy_or_jit
 def _may_enter(mdp: MDP, states: Bool[Any, " S"]) -> Bool[Any, "S A"]:
     live = jnp.ones_like(states) if mdp.terminal is None else ~mdp.terminal
     return mdp.mask & live[:, None] & (mdp.transition.expect((states & live).astype(mdp.dtype)) > 0)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 lazy from scipy import special
 
-from jaxdp._internal.hybrid import is_traced, on_host, xp
+from jaxdp._internal.backends import is_traced, on_host, xp
 from jaxdp.model.axes import Markov
 from jaxdp.model.inputs import numbers
 

@@ -15,8 +15,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import take
+from jaxdp._internal.backends import is_traced, on_host, stop_gradient, xp
 from jaxdp._internal.derivatives import with_derivative
-from jaxdp._internal.hybrid import is_traced, on_host, stop_gradient, xp
 from jaxdp.model.inputs import floats, owned
 from jaxdp.model.space import Labels, Space
 from jaxdp.model.validation import sum_tolerance

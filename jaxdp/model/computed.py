@@ -11,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import pytree, static
+from jaxdp._internal.backends import numpy_or_jit
 from jaxdp._internal.derivatives import with_derivative
-from jaxdp._internal.hybrid import hybrid
 from jaxdp._internal.memory import require_memory
 from jaxdp.model.mdp import MDP
 from jaxdp.transitions.base import every_state
@@ -92,7 +92,7 @@ class Computed(MDP):
         return _paid(self.payoff, self.terminal, actions)
 
 
-@hybrid
+@numpy_or_jit
 def _paid(
     payoff: Program, terminal: Bool[Array, " S"] | None, actions: Int[Array, "S ..."]
 ) -> tuple[Array, Array]:
@@ -105,7 +105,7 @@ def _paid(
     return rewards.T, allowed.T
 
 
-@hybrid
+@numpy_or_jit
 def _table(mdp: Computed) -> tuple[Float[Array, "*batch S A"], Array, Bool[Array, "*batch"]]:
     if mdp.batch_shape:
         return jax.vmap(_table)(mdp)

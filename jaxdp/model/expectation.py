@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jaxdp._internal.arrays import unit_roundoff
+from jaxdp._internal.backends import fetch, is_traced, numpy_or_jit, stop_gradient, to_device, xp
 from jaxdp._internal.faults import Fault
 from jaxdp._internal.functions import Traced
-from jaxdp._internal.hybrid import fetch, hybrid, is_traced, stop_gradient, to_device, xp
 from jaxdp._internal.origins import is_library_code
 from jaxdp._internal.purity import same_trace
 from jaxdp.model.inputs import Parts, floats, owned
@@ -96,12 +96,12 @@ def _flaws(transition: Transition, own: Any, traced: Traced) -> Int[Any, "S A"]:
     return xp.where(faults > 0, faults, flaws)
 
 
-@hybrid
+@numpy_or_jit
 def _call(program: Program, inputs: tuple) -> Array:
     return program(*inputs)
 
 
-@hybrid
+@numpy_or_jit
 def _probe(transition: Transition, factors: Float[Array, "N 2"]) -> Int[Array, "S A"]:
     """Take the weight of each class of states modulo N, and then of two sums of those classes.
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxdp._internal.backends import fetch, is_traced, stop_gradient, to_device, xp
 from jaxdp._internal.faults import Fault
 from jaxdp._internal.functions import Traced
-from jaxdp._internal.hybrid import fetch, is_traced, stop_gradient, to_device, xp
 from jaxdp._internal.memory import require_memory
 from jaxdp.model import inputs, structure
 from jaxdp.model import outcomes as realised

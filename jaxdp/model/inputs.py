@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
 from jaxdp._internal.arrays import on_cpu
-from jaxdp._internal.hybrid import is_traced, xp
+from jaxdp._internal.backends import is_traced, xp
 from jaxdp._internal.memory import require_memory
 from jaxdp.model.layouts import refuse_foreign, shape_hint
 from jaxdp.model.space import Space, SpaceLike

@@ -10,9 +10,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import fused_reduce, take
+from jaxdp._internal.backends import fetch, is_traced, numpy_or_jit, stop_gradient, to_device, xp
 from jaxdp._internal.faults import Fault
 from jaxdp._internal.functions import Traced
-from jaxdp._internal.hybrid import fetch, hybrid, is_traced, stop_gradient, to_device, xp
 from jaxdp.model import generation, structure, validation
 from jaxdp.model.axes import Index, Product
 from jaxdp.model.computed import Computed, Search
@@ -176,7 +176,7 @@ class _Pair:
         return later, label, abs(total - 1) <= validation.sum_tolerance(weights.dtype)
 
 
-@hybrid
+@numpy_or_jit
 def _survey(
     payoff: Program, cancelled: Program, states: Int[Array, " N"], actions: Int[Array, " A"]
 ) -> tuple[Int[Array, " N"], Bool[Array, " N"], Float[Array, " N"]]:

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import pytree, static, take_columns
+from jaxdp._internal.backends import is_traced, xp
 from jaxdp._internal.compilation import compiled_for
-from jaxdp._internal.hybrid import is_traced, xp
 from jaxdp.model import expectation, generation, inputs, validation
 from jaxdp.model import outcomes as realised
 from jaxdp.model.axes import Axes

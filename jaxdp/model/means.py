@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxdp._internal.arrays import row_sum
+from jaxdp._internal.backends import numpy_or_jit, stop_gradient
 from jaxdp._internal.faults import Faults
-from jaxdp._internal.hybrid import hybrid, stop_gradient
 from jaxdp.model.rounding import mean_reward
 from jaxdp.transitions.blocks import map_blocks
 from jaxdp.transitions.program import Program
@@ -25,7 +25,7 @@ def mean_of(
     return jnp.where(jnp.all(paid == -jnp.inf), -jnp.inf, mean), cancelled
 
 
-@hybrid
+@numpy_or_jit
 def mean_rewards(
     chances: Program, rewards: Program, pairs: Int[Array, "S A"]
 ) -> tuple[Float[Array, "S A"], Float[Array, "S A"]]:
@@ -34,7 +34,7 @@ def mean_rewards(
     )
 
 
-@hybrid
+@numpy_or_jit
 def first_rewards(
     chances: Program, rewards: Program, pairs: Int[Array, "S A"]
 ) -> tuple[Float[Array, "S A"], Float[Array, "S A"]]:
@@ -42,6 +42,6 @@ def first_rewards(
     return map_blocks(lambda pair: mean_of(chances(pair), rewards(pair)[:1]), pairs, 1)
 
 
-@hybrid
+@numpy_or_jit
 def worst_faults(program: Program, pairs: Int[Array, "S A"]) -> Faults:
     return map_blocks(lambda pair: program(pair).max(), pairs, program.output.size)

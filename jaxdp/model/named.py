@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxdp._internal.backends import fetch, is_traced, numpy_or_jit, to_device
 from jaxdp._internal.faults import Fault, Faults
 from jaxdp._internal.functions import Traced
-from jaxdp._internal.hybrid import fetch, hybrid, is_traced, to_device
 from jaxdp.model.axes import record
 from jaxdp.model.space import Space
 from jaxdp.transitions.generated import only
@@ -76,6 +76,6 @@ def _traced(function: Callable[[Any], Sequence[Any]], named: Any) -> Traced | No
     return None
 
 
-@hybrid
+@numpy_or_jit
 def _each(program: Program, named: Int[Array, " S"]) -> tuple[list[Array], Faults]:
     return jax.vmap(program)(named)

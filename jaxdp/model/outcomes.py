@@ -11,8 +11,8 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from jaxdp._internal.arrays import pytree, static
+from jaxdp._internal.backends import fetch, to_device, xp
 from jaxdp._internal.functions import Traced
-from jaxdp._internal.hybrid import fetch, to_device, xp
 from jaxdp._internal.origins import is_library_code
 from jaxdp.model.inputs import owned
 from jaxdp.transitions.program import Program

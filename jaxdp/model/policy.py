@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import pytree, row_sum, sum_by
+from jaxdp._internal.backends import fetch, is_traced, xp
 from jaxdp._internal.compilation import compiled
-from jaxdp._internal.hybrid import fetch, is_traced, xp
 from jaxdp.model.inputs import numbers
 from jaxdp.model.mdp import MDP
 from jaxdp.model.rounding import Rounding, mean_reward, sum_error

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from jaxtyping import Bool
 
-from jaxdp._internal.hybrid import fetch, hybrid, is_traced, to_device, xp
+from jaxdp._internal.backends import fetch, is_traced, numpy_or_jit, to_device, xp
 from jaxdp.model.axes import Grid, Location, locate
 from jaxdp.model.named import by_name, in_every_state
 from jaxdp.model.space import Labels, Space, is_continuous
 
-_locate = hybrid(locate)
+_locate = numpy_or_jit(locate)
 
 
 def choices_of(

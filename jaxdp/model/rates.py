@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxdp._internal.arrays import sum_by, take
-from jaxdp._internal.hybrid import fetch, is_traced, stop_gradient, xp
+from jaxdp._internal.backends import fetch, is_traced, stop_gradient, xp
 from jaxdp.model import inputs
 from jaxdp.model.timing import Timing
 

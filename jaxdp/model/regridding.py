@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxdp._internal.arrays import sum_by
-from jaxdp._internal.hybrid import is_traced, xp
+from jaxdp._internal.backends import is_traced, xp
 from jaxdp.model.axes import Grid, same_points
 from jaxdp.model.mdp import MDP
 from jaxdp.model.outcomes import layout_of
@@ -85,13 +85,13 @@ def regridded(stages: Sequence[MDP]) -> Sequence[MDP]:
 
 def require_one_grid(stages: Sequence[MDP]) -> None:
     """Refuse stages that can't be built again, unless their labels show that none needs it."""
-    doubtful = [name for x in stages for name in (*x.states.traced, *x.actions.traced)]
+    unsettled = [name for x in stages for name in (*x.states.traced, *x.actions.traced)]
     for name in {name for stage in stages for name in stage.states.grids}:
         first, *others = (stage.states.axes.get(name) for stage in stages)
-        doubtful += [name for labels in others if not np.array_equal(first, labels)]  # type: ignore[arg-type]
-    if doubtful:
+        unsettled += [name for labels in others if not np.array_equal(first, labels)]  # type: ignore[arg-type]
+    if unsettled:
         raise ValueError(
-            f"the points of {doubtful[0]} are traced or differ between stages, so each stage must "
+            f"the points of {unsettled[0]} are traced or differ between stages, so each stage must "
             "have the same grids and chains by name, and come straight from from_function, with no "
             "jit, replace or file between; or give all the same points, from NumPy"
         )

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxdp._internal.arrays import row_sum, unit_roundoff
-from jaxdp._internal.hybrid import stop_gradient, xp
+from jaxdp._internal.backends import stop_gradient, xp
 
 
 class Rounding(NamedTuple):

@@ -12,9 +12,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxdp._internal.arrays import take
+from jaxdp._internal.backends import is_traced, xp
 from jaxdp._internal.faults import Fault, Faults
 from jaxdp._internal.functions import Traced
-from jaxdp._internal.hybrid import is_traced, xp
 from jaxdp._internal.tracing import with_own_constants
 from jaxdp.model import inputs
 from jaxdp.model.axes import Grid, Index, Location, Product, divide, locate, same_points

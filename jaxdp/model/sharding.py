@@ -8,8 +8,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxdp._internal.arrays import pytree, static, take
+from jaxdp._internal.backends import fetch
 from jaxdp._internal.devices import assembled, in_a_line
-from jaxdp._internal.hybrid import fetch
 from jaxdp.model.folding import refuse_timing
 from jaxdp.model.mdp import MDP
 from jaxdp.model.rounding import Rounding

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxdp._internal.hybrid import is_traced
+from jaxdp._internal.backends import is_traced
 
 type Labels = range | np.ndarray
 type SpaceLike = Space | Mapping[str, int | Sequence[Any] | np.ndarray] | Sequence[Any]

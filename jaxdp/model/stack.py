@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp._internal.arrays import on_cpu
-from jaxdp._internal.hybrid import is_traced, to_device
+from jaxdp._internal.backends import is_traced, to_device
 from jaxdp._internal.memory import require_memory
 from jaxdp.model.listing import aligned, is_listed
 from jaxdp.model.mdp import MDP

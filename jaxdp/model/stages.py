@@ -12,15 +12,15 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import pytree
-from jaxdp._internal.hybrid import fetch, hybrid, is_traced, stop_gradient, to_device, xp
+from jaxdp._internal.backends import fetch, is_traced, numpy_or_jit, stop_gradient, to_device, xp
 from jaxdp.model import inputs
 from jaxdp.model.axes import Axes, Index, Markov, Product
 from jaxdp.model.means import mean_rewards, worst_faults
 from jaxdp.model.rules import Rules
 from jaxdp.model.validation import sum_tolerance
 from jaxdp.transitions import Factored, Transition
+from jaxdp.transitions.categorical import draw
 from jaxdp.transitions.generated import Generated, only
-from jaxdp.transitions.lottery import draw
 from jaxdp.transitions.program import Program
 from jaxdp.transitions.staged import normalised
 from jaxdp.transitions.tabulation import tabulated
@@ -203,12 +203,12 @@ def follow_stages(rules: Sequence[Rules], tabulate: bool | None) -> Ahead:
     return ahead
 
 
-@hybrid
+@numpy_or_jit
 def _row_sums(stage: Transition) -> Float[Array, "K 1"]:
     return stage.row_sums()
 
 
-@hybrid
+@numpy_or_jit
 def _through(stage: Transition, rewards: Array | None, flaws: Array | None) -> tuple[Any, Any]:
     return (
         None if rewards is None else stage.expect(rewards),

@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Int
 
 from jaxdp._internal import dependence
 from jaxdp._internal.arrays import sum_by
+from jaxdp._internal.backends import is_traced, xp
 from jaxdp._internal.functions import Traced
-from jaxdp._internal.hybrid import is_traced, xp
 from jaxdp.model.axes import Grid, Product
 from jaxdp.model.rules import Rules, Source
 from jaxdp.transitions import Factored

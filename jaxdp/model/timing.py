@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxdp._internal.arrays import pytree, static
-from jaxdp._internal.hybrid import fetch, is_traced, xp
+from jaxdp._internal.backends import fetch, is_traced, xp
 from jaxdp.model.entries import Entries
 from jaxdp.model.inputs import floats
 from jaxdp.model.space import Space

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import fused_reduce, row_any
-from jaxdp._internal.hybrid import hybrid, is_traced, stop_gradient, to_device, xp
+from jaxdp._internal.backends import is_traced, numpy_or_jit, stop_gradient, to_device, xp
 from jaxdp.model.inputs import Parts, numbers
 from jaxdp.model.layouts import axis_hint
 from jaxdp.model.rounding import Rounding, mean_reward, sum_error
@@ -116,7 +116,7 @@ def read_option(name: str, values: Any, states: Space, num_actions: int) -> Arra
     return array.reshape(states.size, *columns)
 
 
-@hybrid
+@numpy_or_jit
 def _audit(
     transition: Transition,
     rewards: Float[Array, "S A *successor"],
@@ -149,7 +149,7 @@ def _audit(
     return faults, used, sums
 
 
-@hybrid
+@numpy_or_jit
 def _clean(
     transition: Transition,
     rewards: Float[Array, "S A *successor"],

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxdp._internal.arrays import extremes, pytree, unit_roundoff
-from jaxdp._internal.hybrid import fetch, xp
+from jaxdp._internal.backends import fetch, xp
 from jaxdp.linear import System
 from jaxdp.model import MDP
 from jaxdp.operators.base import Backup, Bounds, Operator, Values

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxdp._internal import varying
 from jaxdp._internal.arrays import fused_reduce, pytree, row_sum, static
-from jaxdp._internal.hybrid import to_device, xp
+from jaxdp._internal.backends import to_device, xp
 from jaxdp.model import inputs
 from jaxdp.model.entries import Entries
 

@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from jaxdp._internal.arrays import pytree, static
+from jaxdp._internal.backends import numpy_or_jit, stop_gradient, to_device, xp
 from jaxdp._internal.functions import Traced
-from jaxdp._internal.hybrid import hybrid, stop_gradient, to_device, xp
 from jaxdp.transitions.program import Program
 
 _PROBES = 256
@@ -48,7 +48,7 @@ def probed(
     return own
 
 
-@hybrid
+@numpy_or_jit
 def _probe(own: Own, spread: Float[Array, ""]) -> tuple[Bool[Array, ""], Bool[Array, ""]]:
     """Rows have from one possible outcome to all, and values from close together to far apart."""
     own, spread = stop_gradient((own, spread))

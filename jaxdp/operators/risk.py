@@ -11,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxdp._internal.arrays import unit_roundoff
+from jaxdp._internal.backends import fetch, is_traced, numpy_or_jit, stop_gradient, xp
 from jaxdp._internal.compilation import transforming
-from jaxdp._internal.hybrid import fetch, hybrid, is_traced, stop_gradient, xp
 from jaxdp.model import MDP
 from jaxdp.model.entries import Entries
 from jaxdp.model.folding import refuse_timing
@@ -111,7 +111,7 @@ def _table(mdp: MDP) -> Table:
     return table if mdp.termination is None else _with_ending(table.by_pair(), mdp.termination)
 
 
-@hybrid
+@numpy_or_jit
 def _with_ending(table: Table, termination: Float[Array, "S A"]) -> Table:
     ending = termination.reshape(-1, 1)
     successors = jnp.broadcast_to(table.successors, (len(ending), table.successors.shape[-1]))
@@ -145,7 +145,7 @@ def _table_of_limits(mdp: MDP, risk: Intervals, require: Callable[..., None]) ->
     return table
 
 
-@hybrid
+@numpy_or_jit
 def _cleaned(table: Table) -> tuple[Table, Bool[Array, " SA"], Bool[Array, " SA"]]:
     low, high = table.probabilities
     margin = sum_tolerance(low.dtype)
@@ -186,7 +186,7 @@ def _with_rewards(
     return Table(*parts[:2]), parts[2]
 
 
-@hybrid
+@numpy_or_jit
 def _paid(mdp: Any, table: Table) -> tuple[Array, Array, Bool[Array, "N K"]]:
     """Each event's share of a move and its bonus, both [N, K, E], and the moves that have none."""
 

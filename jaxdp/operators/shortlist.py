@@ -117,8 +117,8 @@ def _iterate(operator: Discounted) -> Backup:
 
     first = listed.at_reference, jnp.array(jnp.inf, reference.dtype), jnp.bool_(True)
     last = loop(lambda state: state[2], step, first)[0]
-    doubtful = ~listed.covers(operator.mdp, last)
-    return when(doubtful, lambda: operator.backup(operator.centre(last.best)), last)
+    unproven = ~listed.covers(operator.mdp, last)
+    return when(unproven, lambda: operator.backup(operator.centre(last.best)), last)
 
 
 def for_many_backups(operator: Discounted, values: Values) -> Callable[[Values], Backup]:

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxdp._internal.arrays import on_cpu
+from jaxdp._internal.backends import fetch
 from jaxdp._internal.batching import lanes_that_fit, map_chunks
 from jaxdp._internal.compilation import compiled_for, transforming
-from jaxdp._internal.hybrid import fetch
 from jaxdp._internal.memory import require_memory
 from jaxdp._internal.varying import as_varying
 from jaxdp.operators import Discounted, shortlist

@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
+from jaxdp._internal.backends import is_traced
 from jaxdp._internal.compilation import SMALL_OPTIONS, compiled, transforming, under_axis
-from jaxdp._internal.hybrid import is_traced
 from jaxdp._internal.varying import as_varying
 from jaxdp.model import MDP
 from jaxdp.operators import Discounted

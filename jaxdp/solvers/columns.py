@@ -15,11 +15,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import largest, matmul, pytree, row_sum, static, unit_roundoff
+from jaxdp._internal.backends import fetch, xp
 from jaxdp._internal.batching import batched_for
 from jaxdp._internal.compilation import compiled
 from jaxdp._internal.control import repeat
 from jaxdp._internal.derivatives import with_derivative
-from jaxdp._internal.hybrid import fetch, xp
 from jaxdp._internal.scalars import Packed
 from jaxdp.model import MDP, Space
 from jaxdp.model.policy import restrict

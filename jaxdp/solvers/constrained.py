@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxdp._internal.hybrid import fetch, is_traced, to_device, xp
+from jaxdp._internal.backends import fetch, is_traced, to_device, xp
 from jaxdp._internal.memory import require_memory
 from jaxdp.model import MDP
 from jaxdp.model.folding import refuse_timing

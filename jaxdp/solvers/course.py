@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxdp._internal.arrays import pytree, static
+from jaxdp._internal.backends import fetch, is_traced, xp
 from jaxdp._internal.compilation import compiled
-from jaxdp._internal.hybrid import fetch, is_traced, xp
 from jaxdp.model import MDP
 from jaxdp.model.policy import (
     Mixture,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp._internal.hybrid import is_traced, xp
+from jaxdp._internal.backends import is_traced, xp
 from jaxdp.model import MDP
 from jaxdp.operators import Discounted, Hard
 from jaxdp.solvers.broadcast import Kernel

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxdp._internal.backends import fetch, is_traced, to_device, xp
 from jaxdp._internal.compilation import transforming
 from jaxdp._internal.derivatives import with_derivative
-from jaxdp._internal.hybrid import fetch, is_traced, to_device, xp
 from jaxdp._internal.memory import require_memory
 from jaxdp.linear import LADDER, Ladder
 from jaxdp.model import MDP, Space

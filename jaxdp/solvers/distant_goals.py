@@ -15,9 +15,9 @@ from jaxtyping import Array, Bool
 
 from jaxdp._internal import varying
 from jaxdp._internal.arrays import extremes, fused_reduce, row_max
+from jaxdp._internal.backends import fetch, to_device, xp
 from jaxdp._internal.compilation import compiled
 from jaxdp._internal.control import when
-from jaxdp._internal.hybrid import fetch, to_device, xp
 from jaxdp.operators import Hard
 from jaxdp.operators.base import STATE_TARGET, Backup, Values
 from jaxdp.operators.q_values import finite_q_values, zero_terminal

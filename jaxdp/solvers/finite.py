@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxdp._internal.hybrid import is_traced, xp
+from jaxdp._internal.backends import is_traced, xp
 from jaxdp._internal.memory import require_memory
 from jaxdp.model import MDP
 from jaxdp.model.named import in_every_state

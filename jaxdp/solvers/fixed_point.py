@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
+from jaxdp._internal.backends import is_traced, to_device, xp
 from jaxdp._internal.compilation import compiled_for, transforming
 from jaxdp._internal.control import when
-from jaxdp._internal.hybrid import is_traced, to_device, xp
 from jaxdp._internal.scalars import Packed
 from jaxdp.operators import Discounted, Hard
 from jaxdp.solvers import distant_goals, driver, small_values

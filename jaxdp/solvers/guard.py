@@ -10,9 +10,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxdp._internal import varying
+from jaxdp._internal.backends import is_traced, stop_gradient, xp
 from jaxdp._internal.callbacks import call_host
 from jaxdp._internal.compilation import compiled, under_axis
-from jaxdp._internal.hybrid import is_traced, stop_gradient, xp
 from jaxdp.solvers.result import UNFINISHED, SolveError, Status
 
 # Under a `vmap` over an axis of this name and no `jit`, the error is raised from Python, whole.

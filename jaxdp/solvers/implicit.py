@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
+from jaxdp._internal.backends import fetch, xp
 from jaxdp._internal.batching import batched_for
 from jaxdp._internal.derivatives import push_forward
-from jaxdp._internal.hybrid import fetch, xp
 from jaxdp._internal.scalars import Packed
 from jaxdp.linear import System
 from jaxdp.operators import Linear

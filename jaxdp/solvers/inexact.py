@@ -13,9 +13,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal import varying
 from jaxdp._internal.arrays import fused_reduce, jitter, row_sum, unit_roundoff
+from jaxdp._internal.backends import fetch, xp
 from jaxdp._internal.compilation import compiled
 from jaxdp._internal.control import when
-from jaxdp._internal.hybrid import fetch, xp
 from jaxdp._internal.scalars import Packed
 from jaxdp.linear import System
 from jaxdp.linear.ladder import Effort
@@ -98,8 +98,8 @@ class InexactPolicyIteration(Method):
         self, operator: Operator, state: State, system: System, target: Values
     ) -> tuple[Values, Array]:
         def exact() -> tuple[Values, Array]:
-            posed, values, residual, best = _pose_exactly(operator, state)
-            correction, work = self.ladder.factorise(posed, residual, jnp.array(jnp.inf))
+            of_policy, values, residual, best = _policy_system(operator, state)
+            correction, work = self.ladder.factorise(of_policy, residual, jnp.array(jnp.inf))
             return _corrected(values, correction, best), work
 
         if not (operator.chooses and system.size > _SHORT):
@@ -116,7 +116,7 @@ class InexactPolicyIteration(Method):
 
     def direct_step(self, operator: Operator, packed: Packed[State]) -> Step:
         state = packed.unpack()
-        system, values, residual, best = _posed(operator, packed)
+        system, values, residual, best = _compiled_policy_system(operator, packed)
         correction, effort, work = self.ladder.climb(system, residual, state.memory.effort)
         memory = state.memory._replace(
             policy=state.backup.policy, residual=state.bounds.residual, effort=effort
@@ -133,15 +133,17 @@ def _residual(operator: Operator, system: System, backup: Backup) -> Values:
     return system.centre(operator.centre(backup.best - backup.values))
 
 
-def _pose_exactly(operator: Operator, state: State) -> tuple[System, Values, Values, Values]:
+def _policy_system(operator: Operator, state: State) -> tuple[System, Values, Values, Values]:
     backup = operator.for_direct_solve(state.backup, state.bounds, state.memory.policy)
     system = operator.linearise(backup).for_many_sweeps()
     return system, backup.values, _residual(operator, system, backup), state.backup.best
 
 
 @compiled
-def _posed(operator: Operator, packed: Packed[State]) -> tuple[System, Values, Values, Values]:
-    return _pose_exactly(operator, packed.unpack())
+def _compiled_policy_system(
+    operator: Operator, packed: Packed[State]
+) -> tuple[System, Values, Values, Values]:
+    return _policy_system(operator, packed.unpack())
 
 
 def forcing(changes: Float[Array, ""], size: int) -> Float[Array, ""]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxdp._internal.hybrid import xp
+from jaxdp._internal.backends import xp
 from jaxdp.model.space import free_names, is_continuous
 from jaxdp.solvers.result import Result
 

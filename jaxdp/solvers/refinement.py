@@ -10,8 +10,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxdp._internal.arrays import take
+from jaxdp._internal.backends import is_traced
 from jaxdp._internal.compilation import compiled_for
-from jaxdp._internal.hybrid import is_traced
 from jaxdp.model import MDP, Space
 from jaxdp.model.folding import refuse_timing
 from jaxdp.model.policy import Mixture, policy_in

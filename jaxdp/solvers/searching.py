@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdp._internal.backends import fetch
 from jaxdp._internal.compilation import compiled
 from jaxdp._internal.control import when
-from jaxdp._internal.hybrid import fetch
 from jaxdp.operators import Discounted
 from jaxdp.solvers.driver import Plan
 from jaxdp.solvers.inexact import InexactPolicyIteration

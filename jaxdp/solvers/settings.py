@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxdp._internal.hybrid import is_traced, xp
+from jaxdp._internal.backends import is_traced, xp
 from jaxdp.model import MDP
 from jaxdp.model.inputs import numbers
 

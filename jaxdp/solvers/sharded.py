@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxdp._internal.backends import is_traced
 from jaxdp._internal.compilation import compiled_for, transforming, under_axis
-from jaxdp._internal.hybrid import is_traced
 from jaxdp.model import MDP
 from jaxdp.model.policy import Solution, policy_in
 from jaxdp.solvers import settings

@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxdp._internal.arrays import largest, unit_roundoff
+from jaxdp._internal.backends import fetch, to_device, xp
 from jaxdp._internal.compilation import compiled, compiled_for
 from jaxdp._internal.control import repeat, when
-from jaxdp._internal.hybrid import fetch, to_device, xp
 from jaxdp._internal.scalars import Packed, pack
 from jaxdp.model import MDP
 from jaxdp.model.folding import folded, uniformised

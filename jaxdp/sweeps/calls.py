@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdp._internal.backends import is_traced
 from jaxdp._internal.compilation import under_axis
 from jaxdp._internal.devices import default_device
 from jaxdp._internal.functions import Traced
-from jaxdp._internal.hybrid import is_traced
 from jaxdp._internal.intervals import Interval, interval_of
 from jaxdp.solvers import SolveError, Status
 from jaxdp.solvers.calls import QUICK_AXIS

@@ -18,7 +18,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxdp._internal.hybrid import is_traced
+from jaxdp._internal.backends import is_traced
 from jaxdp.model import MDP
 from jaxdp.solvers import Result
 from jaxdp.sweeps.points import Points

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jaxdp._internal.backends import is_traced
 from jaxdp._internal.batching import chunk_size, padded
 from jaxdp._internal.functions import Traced, usual_caches
-from jaxdp._internal.hybrid import is_traced
 from jaxdp._internal.progress import progress_line
 from jaxdp.model import MDP
 from jaxdp.model.sharding import Sharded

@@ -10,10 +10,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxdp._internal.arrays import pytree, static, take
-from jaxdp._internal.hybrid import is_traced, xp
+from jaxdp._internal.backends import is_traced, xp
 from jaxdp.transitions.base import every_state, follow, probabilities_or_nan, scaled
+from jaxdp.transitions.categorical import Chance, draw
 from jaxdp.transitions.listed import Listed
-from jaxdp.transitions.lottery import Chance, draw
 from jaxdp.transitions.table import Table
 
 

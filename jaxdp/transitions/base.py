@@ -15,9 +15,9 @@ lazy from scipy.sparse import csr_array
 
 from jaxdp._internal import varying
 from jaxdp._internal.arrays import matmul, pytree, row_max, row_sum, take_columns, transpose
-from jaxdp._internal.hybrid import on_host, shareable_zeros, xp
+from jaxdp._internal.backends import on_host, shareable_zeros, xp
 from jaxdp.transitions.blocks import map_blocks
-from jaxdp.transitions.lottery import Chance, draw
+from jaxdp.transitions.categorical import Chance, draw
 from jaxdp.transitions.table import Table, every_successor, require_room
 lazy from jaxdp.transitions import blended
 

@@ -9,8 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxdp._internal.arrays import pytree, static
+from jaxdp._internal.backends import is_traced
 from jaxdp._internal.functions import Traced
-from jaxdp._internal.hybrid import is_traced
 from jaxdp._internal.intervals import interval_of
 from jaxdp.transitions.base import Transition
 from jaxdp.transitions.program import Program

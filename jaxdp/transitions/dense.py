@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 lazy from scipy.sparse import csr_array
 
 from jaxdp._internal.arrays import matmul, pytree, row_sum, take, take_actions
-from jaxdp._internal.hybrid import xp
+from jaxdp._internal.backends import xp
 from jaxdp.transitions.base import (
     Sampler,
     Transition,
@@ -19,7 +19,7 @@ from jaxdp.transitions.base import (
     probabilities_or_nan,
     scaled,
 )
-from jaxdp.transitions.lottery import Chance, Lottery
+from jaxdp.transitions.categorical import Categorical, Chance
 
 
 @pytree
@@ -71,7 +71,7 @@ class Dense(Transition):
         return csr_array(rows, dtype=float) if np.count_nonzero(rows) <= max_entries else None
 
     def sampler(self) -> Sampler:
-        return Partial(_sample, Lottery.of(self.probabilities))
+        return Partial(_sample, Categorical.of(self.probabilities))
 
     def row_sums(self) -> Float[Array, "S A"]:
         return row_sum(probabilities_or_nan(self.probabilities))
@@ -81,7 +81,7 @@ class Dense(Transition):
 
 
 def _sample(
-    rows: Lottery, chances: Sequence[Chance], state: Int[Array, ""], action: Int[Array, ""]
+    rows: Categorical, chances: Sequence[Chance], state: Int[Array, ""], action: Int[Array, ""]
 ) -> Int[Array, ""]:
     num_pairs, num_states = rows.totals.shape
     return rows.draw(chances[0], state * (num_pairs // num_states) + action)

@@ -14,8 +14,8 @@ from jaxtyping import Array, Bool, Float, Int
 lazy from scipy import sparse
 
 from jaxdp._internal.arrays import matmul, pytree, static, take, take_actions
+from jaxdp._internal.backends import stop_gradient, xp
 from jaxdp._internal.compilation import compiled
-from jaxdp._internal.hybrid import stop_gradient, xp
 from jaxdp.transitions.base import (
     Sampler,
     Transition,
@@ -24,7 +24,7 @@ from jaxdp.transitions.base import (
     probabilities_or_nan,
     scaled,
 )
-from jaxdp.transitions.lottery import Chance, Lottery
+from jaxdp.transitions.categorical import Categorical, Chance
 from jaxdp.transitions.sparse import Sparse
 from jaxdp.transitions.staged import Staged
 from jaxdp.transitions.table import Table, require_room
@@ -124,7 +124,7 @@ class Factored(Transition):
         return self._after(weights, jnp.take_along_axis(self.post_states, actions, 1))
 
     def _after(self, weights: Float[Array, "S K"], post_states: Int[Array, "S K"]) -> Staged:
-        """A lottery over post-decision states, and then chance."""
+        """A mixture of post-decision states, and then chance."""
         every = lax.iota(np.int32, math.prod(self.post_shape))[:, None]
         chance = Factored(every, self.matrices, self.state_shape, self.post_shape)
         return Staged(Sparse(weights, post_states, (self.shape[0], 1)), (chance,), weights.dtype)
@@ -149,22 +149,22 @@ class Factored(Transition):
         return len(self.matrices)
 
     def sampler(self) -> Sampler:
-        lotteries = jax.tree.map(Lottery.of, _flip_last(self.matrices))
-        return Partial(Factored._sample, self, lotteries)
+        categoricals = jax.tree.map(Categorical.of, _flip_last(self.matrices))
+        return Partial(Factored._sample, self, categoricals)
 
     def _sample(
         self,
-        lotteries: tuple[Lottery | None, ...],
+        categoricals: tuple[Categorical | None, ...],
         chances: Sequence[Chance],
         state: Int[Array, ""],
         action: Int[Array, ""],
     ) -> Int[Array, ""]:
         flat, post = jnp.int32(0), self.post_states[state, action]
-        for axis, lottery in enumerate(lotteries):
+        for axis, categorical in enumerate(categoricals):
             stride = np.int32(math.prod(self.post_shape[axis + 1 :]))
             index, post = lax.div(post, stride), lax.rem(post, stride)
-            if lottery is not None:
-                index = lottery.draw(chances[axis], index)
+            if categorical is not None:
+                index = categorical.draw(chances[axis], index)
             flat = flat * self.state_shape[axis] + index
         return flat
 

@@ -12,11 +12,11 @@ from jaxtyping import Array, Bool, Float, Int
 lazy from scipy.sparse import csr_array
 
 from jaxdp._internal.arrays import on_cpu, pytree, row_sum, static, take, take_actions
+from jaxdp._internal.backends import xp
 from jaxdp._internal.compilation import compiled
-from jaxdp._internal.hybrid import xp
 from jaxdp.transitions.base import Transition, every_state, highest_possible
 from jaxdp.transitions.blocks import map_blocks
-from jaxdp.transitions.lottery import Chance, draw
+from jaxdp.transitions.categorical import Chance, draw
 from jaxdp.transitions.program import Program
 from jaxdp.transitions.sparse import Sparse
 from jaxdp.transitions.table import Table, require_room

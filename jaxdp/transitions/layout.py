@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxdp._internal.arrays import sum_by
-from jaxdp._internal.hybrid import on_host, shareable_zeros
+from jaxdp._internal.backends import on_host, shareable_zeros
 from jaxdp.transitions.banded import Banded
 from jaxdp.transitions.sparse import Packing, Sparse
 from jaxdp.transitions.tail import Tail

@@ -10,8 +10,8 @@ lazy from scipy.sparse import csr_array
 
 from jaxdp._internal.arrays import pytree, row_sum, static, take
 from jaxdp.transitions.base import Transition, every_state
+from jaxdp.transitions.categorical import Chance, draw
 from jaxdp.transitions.generated import Generated
-from jaxdp.transitions.lottery import Chance, draw
 from jaxdp.transitions.program import Program
 from jaxdp.transitions.table import Table
 

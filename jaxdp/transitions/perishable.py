@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxdp._internal.arrays import fused_reduce, matmul, pytree, row_max, row_sum, static, take
-from jaxdp._internal.hybrid import xp
+from jaxdp._internal.backends import xp
 from jaxdp.transitions.base import (
     Followed,
     Score,
@@ -20,7 +20,7 @@ from jaxdp.transitions.base import (
     probabilities_or_nan,
 )
 from jaxdp.transitions.blocks import map_blocks
-from jaxdp.transitions.lottery import Chance, draw
+from jaxdp.transitions.categorical import Chance, draw
 
 # A matrix product, or its like for maxima.
 type Product = Callable[[Array, Array], Array]

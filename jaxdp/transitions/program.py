@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxdp._internal.arrays import pytree, static
-from jaxdp._internal.hybrid import is_traced, to_device
+from jaxdp._internal.backends import is_traced, to_device
 from jaxdp._internal.tracing import Operations, separate
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 lazy from scipy import sparse
 
 from jaxdp._internal.arrays import pytree, static, take
-from jaxdp._internal.hybrid import xp
+from jaxdp._internal.backends import xp
 from jaxdp.transitions.base import Transition, every_state, follow
 
 

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from jaxdp._internal.arrays import pytree, row_sum, static, take
-from jaxdp._internal.hybrid import on_host, xp
+from jaxdp._internal.backends import on_host, xp
 from jaxdp.transitions.base import (
     Sampler,
     Score,
@@ -19,8 +19,8 @@ from jaxdp.transitions.base import (
     probabilities_or_nan,
     scaled,
 )
+from jaxdp.transitions.categorical import NARROW, Categorical, Chance, RaggedCategorical, draw
 from jaxdp.transitions.listed import Listed
-from jaxdp.transitions.lottery import NARROW, Chance, Lottery, Runs, draw
 from jaxdp.transitions.table import Table, require_room
 from jaxdp.transitions.tail import Tail
 
@@ -169,21 +169,21 @@ class Sparse(Listed):
         columns, blocks = self.probabilities, None
         if (tail := self.tail) is not None:
             # A row's tail is one more column, from which a block is drawn, and then an entry.
-            blocks = Runs.of(row_sum(tail.probabilities), tail.rows, len(columns))
+            blocks = RaggedCategorical.of(row_sum(tail.probabilities), tail.rows, len(columns))
             columns = jnp.column_stack([columns, blocks.sums()])
-        table = Lottery.of(columns) if columns.shape[1] > NARROW else columns
+        table = Categorical.of(columns) if columns.shape[1] > NARROW else columns
         return Partial(Sparse._sample, self, table, blocks)
 
     def _sample(
         self,
-        table: Lottery | Float[Array, "N _"],
-        blocks: Runs | None,
+        table: Categorical | Float[Array, "N _"],
+        blocks: RaggedCategorical | None,
         chances: Sequence[Chance],
         state: Int[Array, ""],
         action: Int[Array, ""],
     ) -> Int[Array, ""]:
         row = self._row(state, action)
-        if isinstance(table, Lottery):
+        if isinstance(table, Categorical):
             column = table.draw(chances[0], row)
         else:
             column = draw(chances[0], take(table, row))

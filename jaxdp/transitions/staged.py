@@ -14,9 +14,9 @@ from jaxtyping import Array, Float, Int
 lazy from scipy.sparse import csr_array
 
 from jaxdp._internal.arrays import pytree, static, take
-from jaxdp._internal.hybrid import hybrid, stop_gradient, xp
+from jaxdp._internal.backends import numpy_or_jit, stop_gradient, xp
 from jaxdp.transitions.base import Sampler, Transition
-from jaxdp.transitions.lottery import Chance
+from jaxdp.transitions.categorical import Chance
 from jaxdp.transitions.sparse import Sparse
 from jaxdp.transitions.table import Table
 
@@ -212,7 +212,7 @@ def normalised(stage: Transition, dtype: DTypeLike) -> Transition:
     return _normalised(stage.astype(dtype))
 
 
-@hybrid
+@numpy_or_jit
 def _normalised(stage: Transition) -> Transition:
     sums = stop_gradient(stage).row_sums()
     return stage.normalise(xp.where(abs(sums - 1) < 1e-3, 1 / sums, 0)) or stage

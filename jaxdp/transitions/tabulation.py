@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import sum_by
-from jaxdp._internal.hybrid import fetch, hybrid, is_traced, to_device
+from jaxdp._internal.backends import fetch, is_traced, numpy_or_jit, to_device
 from jaxdp._internal.memory import device_bytes, require_memory
 from jaxdp.transitions import Sparse, Transition
 from jaxdp.transitions.generated import Generated, checked_weights
@@ -60,7 +60,7 @@ def evaluate(program: Program, indices: Int[Array | np.ndarray, " N"]) -> Any:
     return fetch(_evaluate(program, to_device(indices)))
 
 
-@hybrid
+@numpy_or_jit
 def _evaluate(program: Program, indices: Int[Array, " N"]) -> Array:
     return jax.vmap(program)(indices)
 

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import first_true, pytree, row_sum, static, sum_by, take
+from jaxdp._internal.backends import xp
 from jaxdp._internal.control import when
-from jaxdp._internal.hybrid import xp
 
 # A tail with fewer entries is read as fast as it is sorted.
 _WORTH_SORTING = 2**15

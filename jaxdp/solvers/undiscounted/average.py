@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool
 
 from jaxdp._internal.arrays import unit_roundoff
+from jaxdp._internal.backends import fetch, to_device, xp
 from jaxdp._internal.batching import batched_for
 from jaxdp._internal.control import when
-from jaxdp._internal.hybrid import fetch, to_device, xp
 from jaxdp.model import MDP
 from jaxdp.model.policy import PolicyLike, checked_policy, restrict
 from jaxdp.operators import Average, Hard

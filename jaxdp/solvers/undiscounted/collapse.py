@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 lazy from scipy import sparse
 
 from jaxdp._internal.arrays import pytree, row_any, sum_by, take
-from jaxdp._internal.hybrid import to_device, xp
+from jaxdp._internal.backends import to_device, xp
 from jaxdp.model import MDP
 from jaxdp.solvers.undiscounted.graph import Actions, Components, Graph, Pairs, States
 from jaxdp.transitions import Transition

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxdp._internal.arrays import extremes
+from jaxdp._internal.backends import xp
 from jaxdp._internal.compilation import compiled, compiled_for
 from jaxdp._internal.control import when
-from jaxdp._internal.hybrid import xp
 from jaxdp._internal.scalars import Packed, pack
 from jaxdp.model.rounding import Rounding
 from jaxdp.operators import Discounted
@@ -34,7 +34,7 @@ def tighten(operator: Discounted, packed: Packed[State], plan: Plan) -> Packed[S
     plan = plan.auxiliary()
 
     def tightened() -> Packed[State]:
-        rewards, rounding, first = _pose(operator, packed, needed, plan.method)
+        rewards, rounding, first = _begin_excess(operator, packed, needed, plan.method)
         excess = operator.with_model(rewards=rewards, rounding=rounding)
         return _judge(operator, packed, driver.iterate(excess, first, plan))
 
@@ -47,7 +47,7 @@ def _bonus(operator: Discounted, state: State) -> tuple[Float[Array, ""], Float[
 
 
 @compiled_for("method")
-def _pose(
+def _begin_excess(
     operator: Discounted, packed: Packed[State], needed: Bool[Array, ""], method: Method
 ) -> tuple[Float[Array, "S A"], Rounding, Packed[State]]:
     state = packed.unpack()

@@ -14,10 +14,10 @@ lazy from scipy import sparse
 
 from jaxdp._internal import varying
 from jaxdp._internal.arrays import unit_roundoff
+from jaxdp._internal.backends import fetch
 from jaxdp._internal.batching import one_by_one
 from jaxdp._internal.callbacks import call_host, interruptibly
 from jaxdp._internal.compilation import compiled, transforming
-from jaxdp._internal.hybrid import fetch
 from jaxdp.linear.dense_lu import MAX_DENSE
 from jaxdp.linear.elimination import Column, Elimination
 from jaxdp.model import MDP

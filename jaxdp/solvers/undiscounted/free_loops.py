@@ -12,9 +12,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import min_by, row_any, take, unit_roundoff
+from jaxdp._internal.backends import fetch, xp
 from jaxdp._internal.compilation import compiled
 from jaxdp._internal.control import settle
-from jaxdp._internal.hybrid import fetch, xp
 from jaxdp.model import MDP
 from jaxdp.operators.base import Values
 from jaxdp.solvers.undiscounted.adjacency import graph_of

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxdp._internal.arrays import take
-from jaxdp._internal.hybrid import fetch, to_device, xp
+from jaxdp._internal.backends import fetch, to_device, xp
 from jaxdp.model import MDP
 from jaxdp.operators import Average
 from jaxdp.solvers import driver

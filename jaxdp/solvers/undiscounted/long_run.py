@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxdp._internal.arrays import min_by, pytree, sum_by, take
+from jaxdp._internal.backends import fetch, xp
 from jaxdp._internal.compilation import compiled
-from jaxdp._internal.hybrid import fetch, xp
 from jaxdp.linear import System
 from jaxdp.model import MDP
 from jaxdp.model.policy import restrict

@@ -16,9 +16,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import min_by, sum_by, take
+from jaxdp._internal.backends import fetch, xp
 from jaxdp._internal.compilation import compiled
 from jaxdp._internal.control import repeat, when
-from jaxdp._internal.hybrid import fetch, xp
 from jaxdp.model import MDP
 from jaxdp.operators.base import COARSEST_TARGET, STATE_TARGET
 from jaxdp.solvers.result import UNFINISHED, Status

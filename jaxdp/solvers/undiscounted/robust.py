@@ -14,8 +14,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import largest, min_by, pytree, row_max, take, unit_roundoff
+from jaxdp._internal.backends import fetch, to_device, xp
 from jaxdp._internal.compilation import compiled, compiled_for
-from jaxdp._internal.hybrid import fetch, to_device, xp
 from jaxdp._internal.scalars import Packed, pack
 from jaxdp.linear import System
 from jaxdp.model import MDP

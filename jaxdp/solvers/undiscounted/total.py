@@ -14,10 +14,10 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxdp._internal.arrays import row_any
+from jaxdp._internal.backends import fetch, to_device, xp
 from jaxdp._internal.batching import batched_for
 from jaxdp._internal.compilation import compiled
 from jaxdp._internal.control import when
-from jaxdp._internal.hybrid import fetch, to_device, xp
 from jaxdp.model import MDP
 from jaxdp.operators import Hard
 from jaxdp.solvers.calls import QUICK_ITERATIONS

@@ -17,13 +17,13 @@ NARROW = 16
 
 
 @pytree
-class Lottery:
+class Categorical:
     """Rows of weights that serve many draws, as their running totals."""
 
     totals: Float[Array, "N K"]
 
     @classmethod
-    def of(cls, weights: Float[Array, "... K"]) -> Lottery:
+    def of(cls, weights: Float[Array, "... K"]) -> Categorical:
         weights = weights.reshape(-1, weights.shape[-1])
         totals = jnp.cumsum(weights, 1, float)
         if totals.dtype == jnp.float64:
@@ -42,14 +42,16 @@ class Lottery:
 
 
 @pytree
-class Runs:
-    """Like `Lottery`, for rows of any lengths that follow each other in one list."""
+class RaggedCategorical:
+    """Like `Categorical`, for rows of any lengths that follow each other in one list."""
 
     totals: Float[Array, " T"]
     ends: Int[Array, " N+1"]
 
     @classmethod
-    def of(cls, weights: Float[Array, " T"], rows: Int[Array, " T"], num_rows: int) -> Runs:
+    def of(
+        cls, weights: Float[Array, " T"], rows: Int[Array, " T"], num_rows: int
+    ) -> RaggedCategorical:
         # One total over all rows would round the later ones away.
         def add(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
             return jnp.where(left[1] == right[1], left[0], 0) + right[0], right[1]
@@ -76,7 +78,7 @@ class Runs:
 def draw(chance: Chance, weights: Float[Array, "..."]) -> Int[Array, ""]:
     """A flat index into weights that serve only once."""
     if weights.size > NARROW:
-        return Lottery.of(weights.ravel()).draw(chance)
+        return Categorical.of(weights.ravel()).draw(chance)
     *totals, whole = itertools.accumulate(weights.ravel().astype(float))
     threshold = _below_one(chance) * whole
     return sum(((total <= threshold) & (total < whole) for total in totals), jnp.int32(0))

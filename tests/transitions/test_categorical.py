@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxdp.transitions.lottery import Runs, draw
+from jaxdp.transitions.categorical import RaggedCategorical, draw
 
 CHANCES = np.linspace(0, 1, 2001)
 WEIGHT = st.one_of(st.just(0.0), st.floats(1e-12, 1.0))
@@ -28,7 +28,7 @@ def test_late_runs_keep_their_shares_in_32_bits():
 
     @jax.jit
     def last_run(weights, rows):
-        runs = Runs.of(weights, rows, 100_000)
+        runs = RaggedCategorical.of(weights, rows, 100_000)
         return runs.sums(), jax.vmap(runs.draw, (0, None))(CHANCES, 99_998)
 
     with jax.enable_x64(False):

@@ -36,7 +36,7 @@ xp: Any = _Namespace()
 stop_gradient = either(lambda tree: tree, jax.lax.stop_gradient)
 
 
-def hybrid[T](function: Callable[..., T]) -> Callable[..., T]:
+def numpy_or_jit[T](function: Callable[..., T]) -> Callable[..., T]:
     """Run a function written with `xp` as it is on NumPy arrays, and compiled on JAX's."""
     jitted = compiled(function)
 

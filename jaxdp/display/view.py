@@ -17,7 +17,7 @@ from jaxdp.model.mdp import terminal_of
 SIDE_FOR_ARROWS = 50
 
 
-class Face(NamedTuple):
+class View(NamedTuple):
     """The states that a picture shows, their axes, and the labels at which the others are held."""
 
     states: Int[np.ndarray, " N"] | Int[np.ndarray, "H W"]
@@ -39,7 +39,7 @@ class Face(NamedTuple):
             label_axis(axis, name, labels)
 
 
-def face_of(mdp: MDP, at: Mapping[str, Any] | None = None) -> Face:
+def view_of(mdp: MDP, at: Mapping[str, Any] | None = None) -> View:
     """Hold the axes in `at`, and all but the last two of the others at their first label."""
     if not isinstance(mdp, MDP):
         raise TypeError(f"expected an MDP, not {type(mdp).__name__}")
@@ -51,7 +51,7 @@ def face_of(mdp: MDP, at: Mapping[str, Any] | None = None) -> Face:
     places = {name: 0 for name in axes if name not in shown}
     places |= {name: Space({name: axes[name]}).index(label) for name, label in at.items()}
     states = np.arange(mdp.num_states).reshape(mdp.state_shape)
-    return Face(
+    return View(
         states[tuple(places.get(name, slice(None)) for name in axes)],
         {name: axes[name] for name in shown},
         {name: axes[name][place] for name, place in places.items() if len(axes[name]) > 1},
@@ -59,12 +59,12 @@ def face_of(mdp: MDP, at: Mapping[str, Any] | None = None) -> Face:
     )
 
 
-def draw_grid(ax: Axes, mdp: MDP, face: Face) -> None:
+def draw_grid(ax: Axes, mdp: MDP, view: View) -> None:
     """Walls, marks and the lines between cells."""
-    marks = content.marks_of(mdp)[face.states]
+    marks = content.marks_of(mdp)[view.states]
     walls = np.ma.masked_equal(np.int8(marks == content.WALL), 0)
     ax.imshow(walls, cmap="Greys", vmin=0, vmax=1.3, interpolation="nearest")
-    if not face.is_small:
+    if not view.is_small:
         return
     size = min(12, 110 / max(marks.shape))
     for i, j in np.argwhere((marks != "") & (marks != content.WALL)):
@@ -75,8 +75,8 @@ def draw_grid(ax: Axes, mdp: MDP, face: Face) -> None:
     ax.grid(which="minor", color="lightgrey", linewidth=0.5)
 
 
-def draw_board(ax: Axes, mdp: MDP, face: Face) -> None:
+def draw_board(ax: Axes, mdp: MDP, view: View) -> None:
     """An empty map, with its terminal states shaded."""
-    ax.imshow(terminal_of(mdp)[face.states], cmap="Greys", vmin=0, vmax=5, **face.style)
-    if face.is_grid:
-        draw_grid(ax, mdp, face)
+    ax.imshow(terminal_of(mdp)[view.states], cmap="Greys", vmin=0, vmax=5, **view.style)
+    if view.is_grid:
+        draw_grid(ax, mdp, view)
