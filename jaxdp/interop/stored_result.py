@@ -10,19 +10,6 @@ from jaxdp.model import Space
 from jaxdp.solvers import Constrained
 from jaxdp.solvers.result import History, Result, Status
 
-# The place of each status is its code in a file, whatever number `Status` gives it.
-_STATUSES = (
-    Status.CONVERGED,
-    Status.ITERATION_LIMIT,
-    Status.PRECISION_LIMIT,
-    Status.UNDEFINED_TOTAL,
-    Status.INVALID_MODEL,
-    Status.INVALID_SETTING,
-    Status.NEEDS_PLAIN_DISCOUNT,
-    Status.ILL_CONDITIONED,
-    Status.INFEASIBLE,
-    Status.INFINITE_HORIZON,
-)
 _FIELDS = "values", "policy", "error_bound", "iterations", "discount", "log_policy", "gain"
 _HISTORY = "values", "policy", "error_bound"
 _TOTALS, _BY_BUDGET = ("value", "error_bound", "shortfall"), ("costs", "multipliers")
@@ -31,12 +18,12 @@ _TOTALS, _BY_BUDGET = ("value", "error_bound", "shortfall"), ("costs", "multipli
 def _arrays(result: Result | Constrained, *names: str) -> dict[str, Any]:
     if is_traced(result):
         raise TypeError("can't save a traced result; do so outside jit, vmap and grad")
-    status = np.vectorize(_STATUSES.index, [np.int32])(np.asarray(result.status))
+    status = np.asarray(result.status, np.int32)
     return {name: getattr(result, name) for name in names} | {"status": status}
 
 
 def _status(contents: Contents, batch: tuple[int, ...]) -> np.ndarray:
-    return np.array(_STATUSES, np.int32)[contents.indices("status", batch, range(len(_STATUSES)))]
+    return contents.indices("status", batch, range(len(Status))).astype(np.int32)
 
 
 def constrained_arrays(result: Constrained) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -17,65 +17,84 @@ ANSWERS = "gain", "values", "policy", "log_policy", "choices"
 
 
 class Status(enum.IntEnum):
-    """How a solve ended."""
+    """How a solve ended.
 
-    CONVERGED = 0
-    ITERATION_LIMIT = 1
-    PRECISION_LIMIT = 2
-    UNDEFINED_TOTAL = 3
-    INVALID_MODEL = 4
-    INVALID_SETTING = 5
-    NEEDS_PLAIN_DISCOUNT = 6
-    ILL_CONDITIONED = 7
-    INFEASIBLE = 8
-    INFINITE_HORIZON = 9
+    >>> result = jaxdp.solve(envs.forest_management(), 0.9, tolerance=1e-30, throw=False)
+    >>> jaxdp.Status(int(result.status))
+    <Status.PRECISION_LIMIT: 2>
+    """
+
+    # Files and sweep stores hold these numbers, so a new status takes the next one.
+    CONVERGED = 0, "the error bound meets its target"
+    ITERATION_LIMIT = 1, "raise max_iterations, or use the default method"
+    PRECISION_LIMIT = (
+        2,
+        "rounding keeps the error bound above its target; ask for a larger tolerance, lower the "
+        "discount, or replace any input that is float32",
+    )
+    UNDEFINED_TOTAL = (
+        3,
+        "at discount 1, play can go on for ever with rewards that add up to no one limit; make it "
+        "end, as by marking absorbing states terminal, or use a discount below 1",
+    )
+    INVALID_MODEL = (
+        4,
+        "a model, policy or risk that is traced, or too large to check when built, has a negative "
+        "or NaN entry, probabilities that do not sum to 1, a step off its axes, or no allowed "
+        "action; build it from concrete numbers, and with at most 1e8 pairs, to see where",
+    )
+    INVALID_SETTING = (
+        5,
+        "the discount must lie in [0, 1], the tolerance and temperature be positive, and initial "
+        "values be finite",
+    )
+    NEEDS_PLAIN_DISCOUNT = (
+        6,
+        "play here need not end, which takes the total-reward solver; pass the discount 1 as a "
+        "plain number, not a traced one, and leave history off",
+    )
+    ILL_CONDITIONED = (
+        7,
+        "the chain takes so long to mix or to end that rounding hides this answer; raise its "
+        "smallest probabilities, lower the discount, or treat its weakly joined parts one by one",
+    )
+    INFEASIBLE = 8, "no policy meets all the budgets"
+    INFINITE_HORIZON = (
+        9,
+        "under some policy the products of the steps' discounts do not die out, or too slowly to "
+        "prove, so values need not be finite; lower the discounts, or forbid those actions",
+    )
+
+    _remedy: str
+
+    def __new__(cls, code: int, remedy: str = "") -> Self:
+        status = int.__new__(cls, code)
+        status._value_, status._remedy = code, remedy
+        return status
 
     @property
     def explanation(self) -> str:
-        return f"{self.name.lower().replace('_', ' ')}: {_REMEDIES[self.name]}"
+        """The cause, and what to do about it.
+
+        >>> jaxdp.Status.ITERATION_LIMIT.explanation
+        'iteration limit: raise max_iterations, or use the default method'
+        """
+        return f"{self.name.lower().replace('_', ' ')}: {self._remedy}"
 
 
 # The status of a solve that needs more than its program holds. No caller ever sees it.
 UNFINISHED = -1
 
-_REMEDIES = frozendict(
-    CONVERGED="the error bound meets its target",
-    ITERATION_LIMIT="raise max_iterations, or use the default method",
-    PRECISION_LIMIT=(
-        "rounding keeps the error bound above its target; ask for a larger tolerance, lower the "
-        "discount, or replace any input that is float32"
-    ),
-    UNDEFINED_TOTAL=(
-        "at discount 1, play can go on for ever with rewards that add up to no one limit; make it "
-        "end, as by marking absorbing states terminal, or use a discount below 1"
-    ),
-    NEEDS_PLAIN_DISCOUNT=(
-        "play here need not end, which takes the total-reward solver; pass the discount 1 as a "
-        "plain number, not a traced one, and leave history off"
-    ),
-    ILL_CONDITIONED=(
-        "the chain takes so long to mix or to end that rounding hides this answer; raise its "
-        "smallest probabilities, lower the discount, or treat its weakly joined parts one by one"
-    ),
-    INFEASIBLE="no policy meets all the budgets",
-    INFINITE_HORIZON=(
-        "under some policy the products of the steps' discounts do not die out, or too slowly to "
-        "prove, so values need not be finite; lower the discounts, or forbid those actions"
-    ),
-    INVALID_MODEL=(
-        "a model, policy or risk that is traced, or too large to check when built, has a negative "
-        "or NaN entry, probabilities that do not sum to 1, a step off its axes, or no allowed "
-        "action; build it from concrete numbers, and with at most 1e8 pairs, to see where"
-    ),
-    INVALID_SETTING=(
-        "the discount must lie in [0, 1], the tolerance and temperature be positive, and initial "
-        "values be finite"
-    ),
-)
-
 
 class SolveError(RuntimeError):
-    """A solve missed its target. Under a JAX transformation, JAX wraps it in its own error."""
+    """A solve missed its target. Under a JAX transformation, JAX wraps it in its own error.
+
+    >>> try:
+    ...     jaxdp.solve(envs.forest_management(), 0.9, tolerance=1e-30)
+    ... except jaxdp.SolveError as error:
+    ...     print(error.status.name)
+    PRECISION_LIMIT
+    """
 
     def __init__(self, message: str, status: Status = Status.INVALID_MODEL) -> None:
         super().__init__(message)
@@ -83,7 +102,16 @@ class SolveError(RuntimeError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped a solve. To go on, pass `result.values` as `initial_values`."""
+    """Ctrl-C stopped a solve. To go on, pass `result.values` as `initial_values`.
+
+    >>> mdp = envs.forest_management()
+    >>> try:
+    ...     result = jaxdp.solve(mdp, 0.9)
+    ... except jaxdp.Interrupted as stop:
+    ...     result = jaxdp.solve(mdp, 0.9, initial_values=stop.result.values)
+    >>> print(result.values.round(2))
+    [26.24 29.48 33.48]
+    """
 
     def __init__(self, result: Result) -> None:
         super().__init__(
@@ -98,6 +126,10 @@ class History:
     """What the solve would have returned after each iteration.
 
     Rows after the last iteration, which only batched and traced solves have, hold NaN and -1.
+
+    >>> history = jaxdp.solve(envs.forest_management(), 0.9, history=True).history
+    >>> print(history.policy[0], history.policy[-1])
+    [0 1 0] [0 0 0]
     """
 
     values: Float[Array, "*batch N S"]
@@ -107,7 +139,12 @@ class History:
 
 @pytree
 class Result:
-    """A solution, with max |values - true values| ≤ error_bound."""
+    """A solution, with max |values - true values| ≤ error_bound.
+
+    >>> result = jaxdp.solve(envs.forest_management(), 0.9)
+    >>> print(result.values.round(2), result.policy, result.error_bound < 1e-8)
+    [26.24 29.48 33.48] [0 0 0] True
+    """
 
     values: Float[Array, "*batch S"]
     policy: Int[Array, "*batch S"] | Float[Array, "*batch S A"]
@@ -129,10 +166,20 @@ class Result:
 
     @property
     def converged(self) -> Bool[Array, "*batch"]:
+        """Whether the error bound met its target.
+
+        >>> print(jaxdp.solve(envs.forest_management(), 0.9).converged)
+        True
+        """
         return self.status == Status.CONVERGED.value
 
     def stage(self, time: int) -> Result:
-        """The values and the decision of a finite horizon at one time, with that time's labels."""
+        """The values and the decision of a finite horizon at one time, with that time's labels.
+
+        >>> plan = jaxdp.solve_finite(envs.forest_management(), 3)
+        >>> print(plan.stage(0).policy, plan.stage(2).policy)
+        [0 0 0] [0 1 0]
+        """
         if self.horizon is None or self.values.ndim == self.status.ndim + 1:
             raise ValueError("only a finite horizon that was solved with stages=True has stages")
         if not 0 <= time < self.horizon:
@@ -149,11 +196,19 @@ class Result:
         are not floats is the nearest point's. A policy of probabilities comes as `policy`, and with
         `choices` it and the actions have a last axis of options. Arrays broadcast, and their axes
         follow those of the batch and of time.
+
+        >>> found = jaxdp.solve(envs.forest_management(), 0.9).at(age=1)
+        >>> print(f"{found['action']} {found['values']:.2f}")
+        wait 29.48
         """
         return reading.at(self, state)
 
     def labelled(self, leading: int | None = None) -> dict[str, tuple[dict[str, Any], np.ndarray]]:
-        """Each field with its states unfolded, and the labels of its axes after the batch's."""
+        """Each field with its states unfolded, and the labels of its axes after the batch's.
+
+        >>> jaxdp.solve(envs.forest_management(), 0.9).labelled()["policy"]
+        ({'age': range(0, 3)}, array([0, 0, 0], dtype=int32))
+        """
         return datasets.labelled(self, leading)
 
     def to_xarray(self) -> xr.Dataset:
@@ -164,11 +219,20 @@ class Result:
         With `choices` it has the dimension `option`, and the labels are of those. An axis whose
         name is taken gets an underscore after it. A grid that changes with time has its points in
         a coordinate that ends in `_points`.
+
+        >>> dataset = jaxdp.solve(envs.forest_management(), 0.9).to_xarray()
+        >>> dataset["action"].sel(age=2).item()
+        'wait'
         """
         return datasets.to_xarray(self)
 
     def to_pandas(self) -> pd.DataFrame:
-        """`to_xarray` as a frame, with a row for each combination of its dimensions."""
+        """`to_xarray` as a frame, with a row for each combination of its dimensions.
+
+        >>> frame = jaxdp.solve(envs.forest_management(), 0.9).to_pandas()
+        >>> frame["values"].round(2).to_dict()
+        {0: 26.24, 1: 29.48, 2: 33.48}
+        """
         dataset = self.to_xarray()
         return dataset.to_dataframe(dataset["policy"].dims)
 

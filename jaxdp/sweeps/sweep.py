@@ -43,6 +43,12 @@ def sweep(
     reads on demand. Running the same sweep again resumes it. The points are spread over the
     devices of `jax.set_mesh` or `jax.default_device`, or else all local ones, and over the
     processes of `jax.distributed`, which must all make the same call.
+
+    >>> table = jaxdp.sweep(envs.forest_management, discount=[0.5, 0.9], fire=[0.1, 0.5])
+    >>> table["values"].dims
+    ('discount', 'fire', 'age')
+    >>> table["values"].sel(discount=0.9, age=0).round(2).to_numpy().tolist()
+    [26.24, 8.1]
     """
     if discount is not None:
         if settings.discount(discount).ndim > 1:

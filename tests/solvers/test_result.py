@@ -77,6 +77,12 @@ def test_gains_several_action_axes_and_names_that_clash(result):
     assert "average reward; gain (6,) from 0 to 5" in repr(average)
 
 
+def test_statuses_keep_the_numbers_that_files_hold():
+    names = """converged iteration_limit precision_limit undefined_total invalid_model
+        invalid_setting needs_plain_discount ill_conditioned infeasible infinite_horizon"""
+    assert {x.value: x.name.lower() for x in jaxdp.Status} == dict(enumerate(names.split()))
+
+
 def test_models_print_briefly_and_as_text():
     assert repr(MDP.from_dense(ROWS, REWARDS)) == "MDP(6 states, 3 actions, dense, float64)"
     assert repr(envs.jacks_car_rental()).endswith("; cars_1 0..20 × cars_2 0..20; move -5..5)")
