@@ -6,7 +6,7 @@ import pytest
 
 import jaxdp
 from jaxdp import envs
-from jaxdp._internal import batching, memory
+from jaxdp._internal import chunks, memory
 from jaxdp.sweeps import program
 
 MIB = 2**20
@@ -73,10 +73,23 @@ def test_a_chunk_that_runs_out_of_memory_is_halved(monkeypatch):
         jaxdp.sweep(lambda x: {"y": 2 * x}, x=np.arange(2.0))
 
 
+def test_a_chunk_that_runs_out_of_memory_while_compiling_is_halved(monkeypatch):
+    compile_for = program._Program._compile
+
+    def limited(self, size):
+        if size > 5:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return compile_for(self, size)
+
+    monkeypatch.setattr(program._Program, "_compile", limited)
+    table = jaxdp.sweep(lambda x: {"y": 2 * x}, x=np.arange(64.0))
+    np.testing.assert_array_equal(table["y"], 2 * np.arange(64))
+
+
 def test_chunks_are_sized_from_the_compilers_figure(monkeypatch):
     """The guess from the trace is far too high here, since the large array is never written."""
-    monkeypatch.setattr(batching, "device_bytes", lambda: 64 * MIB)
-    for module in batching, program:
+    monkeypatch.setattr(chunks, "device_bytes", lambda: 64 * MIB)
+    for module in chunks, program:
         monkeypatch.setattr(module, "on_cpu", lambda: False)
     sizes = sizes_of_chunks(monkeypatch)
     table = jaxdp.sweep(lambda x: {"y": (x + jax.numpy.ones(10**5))[0]}, x=np.arange(64.0))

@@ -1,14 +1,10 @@
-"""Run a batch in the way that suits the device."""
+"""Rules for `vmap` that run a batch in the way that suits the device."""
 
-import concurrent.futures
 import functools
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool
@@ -16,8 +12,6 @@ from jaxtyping import Array, Bool
 from jaxdp._internal import varying
 from jaxdp._internal.arrays import on_cpu
 from jaxdp._internal.compilation import transforming
-from jaxdp._internal.devices import with_callers_settings
-from jaxdp._internal.memory import device_bytes
 
 # Below this many multiplications in a step, the cost of starting kernels outweighs their work.
 _TINY_WORK = 600
@@ -117,65 +111,3 @@ def together_if_shared[T, U](
         return results, jax.tree.map(lambda _: True, results)
 
     return chooser
-
-
-def workers(devices: int = 1) -> int:
-    """XLA runs a small kernel on one core, so each core needs a thread or a device to feed it."""
-    if not on_cpu():
-        return 1
-    return max(1, (os.process_cpu_count() or 1) // devices)
-
-
-def in_parallel[T, U](
-    function: Callable[[T], U], items: Iterable[T], devices: int = 1
-) -> Iterator[U]:
-    """Map on all cores, in order, with only a few results in memory at a time."""
-    threads, function = workers(devices), with_callers_settings(function)
-    pool = concurrent.futures.ThreadPoolExecutor(threads)
-    pending: deque[concurrent.futures.Future[U]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def chunk_size(count: int, largest: int, shares: int) -> int:
-    """One length, so that one compilation serves, that covers a count in whole rounds of shares."""
-    rounds = -(-count // (max(1, largest) * shares))
-    return -(-count // (rounds * shares))
-
-
-def padded(indices: np.ndarray, size: int) -> np.ndarray:
-    """Repeat the last index up to a size."""
-    return indices[np.minimum(np.arange(size), len(indices) - 1)]
-
-
-def lanes_that_fit(bytes_each: int) -> int:
-    """How many elements an accelerator takes at once: a power of 2, which seldom recompiles."""
-    return 1 << max(0, (device_bytes() // (4 * bytes_each)).bit_length() - 1)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """XLA has no class for it."""
-    return "RESOURCE_EXHAUSTED" in str(error)
-
-
-def map_chunks[T](function: Callable[[np.ndarray], T], order: np.ndarray, largest: int) -> T:
-    """Call a batched function on all cores, with indices in this order, and join its results."""
-    size = chunk_size(len(order), largest, workers())
-
-    def run(first: int) -> Any:
-        return jax.tree.map(np.asarray, function(padded(order[first : first + size], size)))
-
-    try:
-        parts, back = list(in_parallel(run, range(0, len(order), size))), np.argsort(order)
-    except jax.errors.JaxRuntimeError as error:
-        if size == 1 or not is_out_of_memory(error):
-            raise
-        return map_chunks(function, order, size // 2)
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[back], *parts)

@@ -9,6 +9,7 @@ lazy import psutil
 
 from jaxdp._internal.devices import default_device
 
+SURELY_FREE = 2**26  # bytes; asking the system takes longer than such a job
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By the controllers that a line of the membership names: a folder, the files of the limit and the
 # usage, and the entry for the page cache that would be given up first.
@@ -40,7 +41,7 @@ def device_bytes() -> int:
 
 def require_memory(size: float, what: str, advice: str, on_device: bool = False) -> None:
     """Raise MemoryError if `size` bytes are not free on the host, or on the default device."""
-    if size > 2**26 and size > (free := device_bytes() if on_device else host_bytes()):
+    if size > SURELY_FREE and size > (free := device_bytes() if on_device else host_bytes()):
         raise MemoryError(
             f"{what} needs {size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB is free; {advice}"
         )

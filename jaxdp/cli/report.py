@@ -7,11 +7,11 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 lazy import xarray as xr
 
 from jaxdp import MDP, Result, Status, display
+from jaxdp._internal.devices import chosen_devices
 from jaxdp.cli.catalog import Model
 from jaxdp.cli.job import Job
 from jaxdp.display.content import WALL, directions, first_stage, likeliest_actions, marks_of
@@ -85,7 +85,7 @@ def sweep(job: Job, dataset: xr.Dataset, seconds: float) -> str:
     else:
         body = _effects(job, dataset, name, extremes[1])
     solved = status == Status.CONVERGED
-    where = _device(min(jax.local_device_count(), status.size))
+    where = _device(min(len(chosen_devices()), status.size))
     return (
         f"{printable(job.model.name)}: {status.size:,} settings, {job.criterion()}, on {where}\n\n"
         f"{body}\n\n{solved.sum():,} solved in {seconds:.1f} s with compilation, "
@@ -179,7 +179,7 @@ def _share_changed(job: Job, dataset: xr.Dataset, parameter: str) -> float:
 
 
 def _device(count: int) -> str:
-    device = jax.local_devices()[0]
+    device = chosen_devices()[0]
     name = "CPU" if device.platform == "cpu" else device.device_kind
     return name if count == 1 else f"{count} × {name}"
 

@@ -11,7 +11,15 @@ import numpy as np
 
 from jaxdp._internal.arrays import on_cpu
 from jaxdp._internal.backends import fetch
-from jaxdp._internal.batching import lanes_that_fit, map_chunks
+from jaxdp._internal.chunks import (
+    Indices,
+    call_padded,
+    chunk_size,
+    lanes_that_fit,
+    run_chunks,
+    split,
+    workers,
+)
 from jaxdp._internal.compilation import compiled_for, transforming
 from jaxdp._internal.memory import require_memory
 from jaxdp._internal.varying import as_varying
@@ -85,9 +93,12 @@ def solve_batch(
         order = np.argsort(np.broadcast_to(operator.discount, shape), axis=None)
     plan = plan._replace(throw=False, progress=False)
 
-    def attempt(quick: bool, indices: np.ndarray) -> Result:
-        brief = plan._replace(quick=quick, budget=budget)
-        return map_chunks(lambda chunk: solve_chunk(brief, chunk), indices, lanes)
+    def attempt(quick: bool, indices: Indices) -> Result:
+        """The results of some elements, in rising order of index."""
+        solve = functools.partial(solve_chunk, plan._replace(quick=quick, budget=budget))
+        size, back = chunk_size(len(indices), lanes, workers()), np.argsort(indices)
+        parts = run_chunks(functools.partial(call_padded, solve), split(indices, size), size)
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves)[back], *parts)
 
     def keep(place: Any, found: Result) -> None:
         jax.tree.map(lambda whole, part: whole.__setitem__(place, part), result, found)

@@ -1,4 +1,4 @@
-"""Read from a trace how large the arrays are that it computes."""
+"""Read from a trace how large the arrays are that it computes, and whether it loops."""
 
 import weakref
 from typing import Any, NamedTuple
@@ -9,11 +9,10 @@ from jaxdp._internal.arrays import on_cpu
 
 
 class Footprint(NamedTuple):
-    """Counts of numbers."""
-
-    largest: int
+    largest: int  # a count of numbers
     # The largest array that `vmap` over the inputs would make for each of them.
     per_point: int
+    loops: bool
 
 
 # Each sweep's trace holds the same solver. Weak, since a trace may also hold the user's arrays.
@@ -26,11 +25,12 @@ def footprint(jaxpr: Jaxpr, shared: frozenset = frozenset()) -> Footprint:
     if shared in known:
         return known[shared]
     varying, largest, per_point = {x for x in jaxpr.invars if x.aval not in shared}, 8, 8
+    loops = False
     for equation in jaxpr.eqns:
         inputs = [x for x in equation.invars if isinstance(x, Var)]
         own = [x for x in inputs if x in varying]
         size = max(map(size_of, equation.outvars), default=0)
-        found = [Footprint(size, size)]
+        found = [Footprint(size, size, equation.primitive.name in ("while", "scan"))]
         # The branches for other platforms hold dense fallbacks that never run here.
         if not (on_cpu() and equation.params.get("branches_platforms")):
             # Inner inputs are matched by type. One that a loop puts out again may come to vary.
@@ -40,10 +40,11 @@ def footprint(jaxpr: Jaxpr, shared: frozenset = frozenset()) -> Footprint:
             apart = equation.primitive.name == "custom_vmap_call" and on_cpu()
             found += [x._replace(per_point=0) if apart else x for x in inner]
         largest = max(largest, *(x.largest for x in found))
+        loops = loops or any(x.loops for x in found)
         if own:
             varying.update(equation.outvars)
             per_point = max(per_point, *(x.per_point for x in found))
-    known[shared] = Footprint(largest, per_point)
+    known[shared] = Footprint(largest, per_point, loops)
     return known[shared]
 
 

@@ -15,15 +15,15 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxdp._internal.backends import is_traced
-from jaxdp._internal.batching import chunk_size, padded
+from jaxdp._internal.chunks import call_padded, chunk_size
 from jaxdp._internal.functions import Traced, usual_caches
 from jaxdp._internal.progress import progress_line
 from jaxdp.model import MDP
 from jaxdp.model.sharding import Sharded
 from jaxdp.solvers import solve
 from jaxdp.sweeps.axes import Axis
-from jaxdp.sweeps.calls import checked, run_once, trace_points
-from jaxdp.sweeps.program import Chunk, run_program
+from jaxdp.sweeps.calls import run_once, run_traced, trace_points
+from jaxdp.sweeps.program import Chunk
 
 _DISCOUNTS_AT_ONCE = 2048
 _ROWS_AT_ONCE = 2**16
@@ -206,19 +206,18 @@ class Points:
             yield run_once(call, self._checks_loops)
         elif self._shares_one_model(group.numbers):
             size = chunk_size(group.count, _DISCOUNTS_AT_ONCE, jax.process_count())
-            for indices in batches(size):
-                outputs = call(discount=group.numbers["discount"][padded(indices, size)])
-                yield Chunk.trimmed(indices, outputs)
+            discounts = group.numbers["discount"]
+            for rows in batches(size):
+                yield Chunk(rows, call_padded(lambda x: call(discount=discounts[x]), rows, size))
         elif (traced := self._trace_of(group)).stands_for_calls:
-            function = checked(traced, group.numbers)
-            yield from run_program(function, group.numbers, batches, self._devices)
+            yield from run_traced(traced, group.numbers, batches, self._devices)
         else:
             shape = tuple(map(len, group.places.values()))
             for rows in batches(1):
                 at = zip(group.places.items(), np.unravel_index(rows[0], shape), strict=True)
                 point = {name: self.axes[name].at(places[i]) for (name, places), i in at}
-                call = functools.partial(self._call, **point)
-                yield run_once(call, traced.risks_remain)._replace(rows=rows)
+                at_point = functools.partial(self._call, **point)
+                yield run_once(at_point, traced.risks_remain)._replace(rows=rows)
 
     def _shares_one_model(self, numbers: Mapping[str, np.ndarray]) -> bool:
         """Whether to pass all discounts to one solve, which shares what it can among them."""

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxdp
 from jaxdp import envs
-from jaxdp._internal.batching import in_parallel
+from jaxdp._internal.chunks import in_parallel
 
 pytestmark = pytest.mark.slow
 

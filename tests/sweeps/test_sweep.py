@@ -131,7 +131,7 @@ def test_refusals(function, axes, error, message):
 
 def test_measuring_a_trace_does_not_keep_it_alive():
     jaxpr = jax.make_jaxpr(lambda x: x * 2)(np.ones(100)).jaxpr.replace()
-    assert footprint(jaxpr) == (100, 100)
+    assert footprint(jaxpr) == (100, 100, False)
     watched = weakref.ref(jaxpr)
     del jaxpr
     gc.collect()
@@ -147,8 +147,8 @@ def test_only_what_varies_counts_towards_a_points_memory():
     def own(x):
         return jax.lax.fori_loop(0, 3, lambda _, y: x + (table * y).max(0), jnp.ones(40))
 
-    assert footprint(jax.make_jaxpr(shared)(1.0).jaxpr) == (2000, 50)
-    assert footprint(jax.make_jaxpr(own)(1.0).jaxpr) == (2000, 2000)
+    assert footprint(jax.make_jaxpr(shared)(1.0).jaxpr) == (2000, 50, True)
+    assert footprint(jax.make_jaxpr(own)(1.0).jaxpr) == (2000, 2000, True)
 
 
 @pytest.mark.parametrize(
