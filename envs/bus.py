@@ -29,6 +29,14 @@ def rust_bus(
         maintenance_cost: a month's cost for each bin of mileage, in thousandths: the paper's θ11.
         increments: probabilities that a month adds 0, 1, ... bins. The next number gets the rest.
         bins: the number of mileage bins. The last one holds all higher mileages.
+
+    References:
+        Rust (1987), "Optimal replacement of GMC bus engines".
+
+    Examples:
+        >>> bus = envs.rust_bus()
+        >>> print(bus.rewards[50].round(3))  # keep or replace, at 250,000 miles
+        [ -0.115 -10.075]
     """
     bins = whole("bins", bins, 1)
     if not np.iterable(increments):

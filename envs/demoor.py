@@ -47,6 +47,14 @@ def de_moor(
         demand_variation: its standard deviation over its mean.
         max_order: the largest order.
         max_demand: the largest demand, which takes the law's whole tail.
+
+    References:
+        De Moor, Gijsbrechts and Boute (2022), European Journal of Operational Research 301(2).
+
+    Examples:
+        >>> shop = envs.de_moor(useful_life=2, issuing="fifo", max_order=4)
+        >>> list(shop.states.axes), shop.state_shape
+        (['stock_1', 'stock_2'], (5, 5))
     """
     life, lead_time = whole("useful_life", useful_life, 1), whole("lead_time", lead_time, 1)
     size, demands = whole("max_order", max_order) + 1, whole("max_demand", max_demand) + 1

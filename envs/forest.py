@@ -21,6 +21,10 @@ def forest_management(
         wait_reward: reward for leaving a forest of the highest age.
         cut_reward: reward for cutting it.
         fire: the probability that a fire resets the age.
+
+    Examples:
+        >>> print(jaxdp.solve(envs.forest_management(fire=0.5), 0.9).values.round(2))
+        [ 8.1  9.9 13.9]
     """
     size, fire = whole("ages", ages, 2), real("fire", fire, 0, 1)
     require_memory(400 * size, f"a forest with {size:,} ages", "use fewer of them")

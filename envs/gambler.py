@@ -23,6 +23,14 @@ def gamblers_problem(
         win_probability: probability that a stake is doubled and not lost.
         goal: the capital to reach.
         zero_stake: allow staking nothing, which ties with the best stake but never ends.
+
+    References:
+        Sutton and Barto, *Reinforcement Learning*, Example 4.3.
+
+    Examples:
+        >>> gambler = envs.gamblers_problem()
+        >>> print(gambler.rewards[gambler.states.index(50), gambler.actions.index(50)])
+        0.4
     """
     win, goal = real("win_probability", win_probability, 0, 1), whole("goal", goal, 2)
     check_size(goal + 1, goal // 2 + 1)

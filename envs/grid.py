@@ -28,7 +28,7 @@ def gridworld(
     stay: float = 0,
     sideways: float = 0,
 ) -> MDP:
-    """Walk north, east, south or west on a map of walls, exits, bombs and gold.
+    r"""Walk north, east, south or west on a map of walls, exits, bombs and gold.
 
     A cell is `.` free, `#` a wall, `S` a start, `T` terminal, `B` a bomb or `G` gold. A move into
     a wall or off the map stays put. The game ends on `T`, on `B` and when all gold is collected.
@@ -43,6 +43,11 @@ def gridworld(
         bomb_reward: paid as well on arriving at B.
         stay: probability that a move fails and stays put.
         sideways: probability that a move veers off, half to each side.
+
+    Examples:
+        >>> maze = envs.gridworld("S.\nBT", terminal_reward=5)
+        >>> print(maze.rewards[maze.states.index(0, 1)])  # north, east, south, west
+        [-1. -1.  4. -1.]
     """
     cells = read_map(text_map)
     step = real("step_reward", step_reward)
@@ -82,6 +87,12 @@ def corner_grid(size: int = 4, *, stay: float = 0, sideways: float = 0) -> MDP:
         size: cells along each side.
         stay: probability that a move fails and stays put.
         sideways: probability that a move veers off, half to each side.
+
+    Examples:
+        >>> grid = envs.corner_grid(2)
+        >>> print(jaxdp.solve(grid, 0.9).values.reshape(grid.state_shape).round(2))
+        [[ 0. -1.]
+         [-1.  0.]]
     """
     size = whole("size", size, 2)
     _require_room(size**2)
@@ -107,6 +118,11 @@ def gold_and_bomb(
         step_reward: paid for every action.
         gold_reward: paid as well for each piece of gold.
         bomb_reward: paid as well on arriving at the bomb.
+
+    Examples:
+        >>> grid = envs.gold_and_bomb(stay=0.2, second_gold=True)
+        >>> list(grid.states.axes), grid.state_shape
+        (['collected', 'row', 'column'], (3, 5, 5))
     """
     rows = "SSSSS", ".....", "..G.." if second_gold else ".....", "...B.", "...G."
     return gridworld(
@@ -127,6 +143,11 @@ def four_by_three(step_reward: float = -0.04, sideways: float = 0.2) -> MDP:
     Args:
         step_reward: paid for every action.
         sideways: probability that a move veers off, half to each side.
+
+    Examples:
+        >>> grid = envs.four_by_three()
+        >>> print(grid.rewards[grid.states.index(0, 2)].round(2))  # beside the exit worth +1
+        [ 0.06  0.76  0.06 -0.04]
     """
     return gridworld(
         "...T\n.#.B\nS...",
@@ -146,6 +167,11 @@ def jump_grid(reward_a: float = 10, reward_b: float = 5, edge_reward: float = -1
         reward_a: paid for the jump from A.
         reward_b: paid for the jump from B.
         edge_reward: paid for a move off the grid, which stays put.
+
+    Examples:
+        >>> grid = envs.jump_grid()
+        >>> print(grid.rewards[grid.states.index(0, 1)])  # every move from A
+        [10. 10. 10. 10.]
     """
     successors, marks = neighbours(np.zeros((5, 5), bool)), np.full(25, "")
     kinds = np.where(successors == np.arange(25)[:, None], 1, 0)

@@ -36,6 +36,14 @@ def stochastic_growth(
         capital_share: the exponent of capital in output.
         capital_range: the least and the most capital; by default, half the steady state each way.
         monotone: declare that the best next capital rises with capital, as it does.
+
+    References:
+        Aruoba and Fernández-Villaverde, "A comparison of programming languages in economics".
+
+    Examples:
+        >>> growth = envs.stochastic_growth(points=20)
+        >>> list(growth.states.axes), growth.state_shape
+        (['z', 'k'], (5, 20))
     """
     low, high = capital_range
     capital = Grid(low + (high - low) * np.linspace(0, 1, points))

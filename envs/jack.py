@@ -45,6 +45,14 @@ def jacks_car_rental(
         parking_limit: the most cars that a site holds overnight for nothing.
         parking_cost: cost for each site above that limit.
         overflow: allow moves that overfill a site, whose extra cars vanish.
+
+    References:
+        Sutton and Barto, *Reinforcement Learning*, Example 4.2.
+
+    Examples:
+        >>> jack = envs.jacks_car_rental()
+        >>> print(f"{jack.rewards[jack.states.index(20, 20), jack.actions.index(0)]:.2f}")
+        70.00
     """
     max_cars, max_move = whole("max_cars", max_cars), whole("max_move", max_move)
     size, moves = max_cars + 1, range(-max_move, max_move + 1)

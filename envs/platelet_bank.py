@@ -41,6 +41,15 @@ def platelets(
         shortage_cost: cost of each unit that is wanted and missing.
         waste_cost: cost of each unit that expires.
         holding_cost: cost of each unit that is left at night, expiring or not.
+
+    References:
+        Mirjalili's thesis (Toronto, 2022), as in Farrington, Wong, Li and Utley (2025), "Going
+        faster to see further".
+
+    Examples:
+        >>> bank = envs.platelets(max_order=2, max_demand=2)
+        >>> list(bank.states.axes), bank.state_shape
+        (['weekday', 'life_2', 'life_1'], (7, 3, 3))
     """
     life, counts, days = len(life_logits) + 1, max_order + 1, len(mean_demand)
     sloped = any(isinstance(x, jax.core.Tracer) or x != 0 for x in life_slopes)

@@ -18,6 +18,10 @@ def random_mdp(
         num_actions: the number of actions.
         successors: distinct successors of each state and action, or 0 for a dense model.
         seed: the same seed gives the same model.
+
+    Examples:
+        >>> envs.random_mdp(50, 3, successors=5, seed=1)
+        MDP(50 states, 3 actions, sparse, float64)
     """
     shape = whole("num_states", num_states, 1), whole("num_actions", num_actions, 1)
     size, width = shape[0], whole("successors", successors)

@@ -37,6 +37,14 @@ def optimal_savings(
         wealth_range: the least and the most wealth.
         persistence: the autocorrelation of log income.
         volatility: the standard deviation of its shocks.
+
+    References:
+        Sargent and Stachurski, "Optimal Savings I", in QuantEcon's lectures on JAX.
+
+    Examples:
+        >>> household = envs.optimal_savings(wealth_points=20, income_points=5)
+        >>> household.state_shape, household.num_actions
+        ((20, 5), 20)
     """
     sizes = whole("wealth_points", wealth_points, 2), whole("income_points", income_points, 2)
     require_memory(

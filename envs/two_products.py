@@ -40,6 +40,15 @@ def hendrix(
         substitution: the probability that a customer who finds no b asks for a.
         price: income for each unit of each product sold.
         order_cost: cost of each unit of each product ordered.
+
+    References:
+        Hendrix, Ortega, Haijema, Buisman and Garcia (2019), "On computing optimal policies in
+        perishable inventory control using value iteration".
+
+    Examples:
+        >>> shop = envs.hendrix(mean_demand=(1, 1), max_order=(2, 2))
+        >>> list(shop.states.axes), list(shop.actions.axes)
+        (['a_1', 'a_2', 'b_1', 'b_2'], ['order_a', 'order_b'])
     """
     life = whole("useful_life", useful_life, 1)
     if np.shape(max_order) != (2,):

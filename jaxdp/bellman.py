@@ -51,7 +51,14 @@ def _values(mdp: MDP, values: ArrayLike) -> Float[Array, " S"]:
 
 @compiled
 def q_values(mdp: MDP, values: ArrayLike, discount: ArrayLike) -> Float[Array, "S A"]:
-    """The value of taking each action once, and then receiving `values`, which may hold ±inf."""
+    """The value of taking each action once, and then receiving `values`, which may hold ±inf.
+
+    Examples:
+        >>> print(jaxdp.q_values(envs.forest_management(), [0.0, 1.0, 4.0], 0.9).round(2))
+        [[0.81 0.  ]
+         [3.24 1.  ]
+         [7.24 2.  ]]
+    """
     values, (mdp, discount) = _values(mdp, values), _folded(mdp, discount)
 
     def plain(values: Float[Array, " S"]) -> Float[Array, "S A"]:
@@ -91,13 +98,23 @@ def safe_actions(
 
 @compiled
 def backup(mdp: MDP, values: ArrayLike, discount: ArrayLike) -> Float[Array, " S"]:
-    """Each state's highest Q-value: one step of value iteration."""
+    """Each state's highest Q-value: one step of value iteration.
+
+    Examples:
+        >>> print(jaxdp.bellman.backup(envs.forest_management(), [0.0, 1.0, 4.0], 0.9).round(2))
+        [0.81 3.24 7.24]
+    """
     return q_values(mdp, values, discount).max(1)
 
 
 @compiled
 def greedy(mdp: MDP, values: ArrayLike, discount: ArrayLike) -> Int[Array, " S"]:
-    """Each state's first action with the highest Q-value."""
+    """Each state's first action with the highest Q-value.
+
+    Examples:
+        >>> print(jaxdp.bellman.greedy(envs.forest_management(), np.zeros(3), 0.9))
+        [0 1 0]
+    """
     # An allowed action worth -inf still beats a forbidden one.
     q = jnp.maximum(q_values(mdp, values, discount), jnp.finfo(mdp.dtype).min)
     return row_max(jnp.where(mdp.mask, q, -jnp.inf))[1]
@@ -106,7 +123,13 @@ def greedy(mdp: MDP, values: ArrayLike, discount: ArrayLike) -> Int[Array, " S"]
 def policy_backup(
     mdp: MDP, policy: PolicyLike, values: ArrayLike, discount: ArrayLike
 ) -> Float[Array, " S"]:
-    """Each state's Q-value under a policy: one step of its evaluation."""
+    """Each state's Q-value under a policy: one step of its evaluation.
+
+    Examples:
+        >>> forest, always_cut = envs.forest_management(), [1, 1, 1]
+        >>> print(jaxdp.bellman.policy_backup(forest, always_cut, np.ones(3), 0.9).round(2))
+        [0.9 1.9 2.9]
+    """
     checked, (mdp, discount) = checked_policy(mdp, policy), _folded(mdp, discount)
     return q_values(restrict(mdp, checked), values, discount)[:, 0]
 
@@ -115,7 +138,13 @@ def policy_backup(
 def soft_backup(
     mdp: MDP, values: ArrayLike, discount: ArrayLike, temperature: ArrayLike
 ) -> Float[Array, " S"]:
-    """temperature · log Σ exp(Q / temperature) over each state's allowed actions."""
+    """temperature · log Σ exp(Q / temperature) over each state's allowed actions.
+
+    Examples:
+        >>> forest = envs.forest_management()
+        >>> print(jaxdp.bellman.soft_backup(forest, np.zeros(3), 0.9, temperature=1.0).round(2))
+        [0.69 1.31 4.13]
+    """
     values, (mdp, discount) = _values(mdp, values), _folded(mdp.stored(), discount)
     numbers = discount, _number(mdp, "temperature", temperature)
     mask, lost = safe_actions(mdp, values, numbers[0])
@@ -130,6 +159,11 @@ def in_place_sweep(
     """One Gauss-Seidel sweep: back up the states in order, each seeing the updates before it.
 
     With a policy the sweep evaluates it. This is for teaching: it builds the dense form.
+
+    Examples:
+        >>> forest = envs.forest_management()
+        >>> print(jaxdp.bellman.in_place_sweep(forest, [0.0, 1.0, 4.0], 0.9).round(2))
+        [0.81 3.31 7.31]
     """
     entries = mdp.num_states**2 * (mdp.num_actions if policy is None else 1)
     if entries > MAX_IN_PLACE_ENTRIES:

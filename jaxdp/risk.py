@@ -28,6 +28,13 @@ def chosen_model(mdp: MDP, risk: Any, result: Any) -> MDP | list[MDP]:
 
     They are the measure's derivatives in the outcomes, scaled to sum to 1. For `L1`, `Intervals`
     and `CVaR`, the result's policy earns its values there. A finite horizon gives a list of stages.
+
+    Examples:
+        >>> forest, doubt = envs.forest_management(), jaxdp.risk.L1(0.2)
+        >>> result = jaxdp.solve(forest, 0.9, risk=doubt)
+        >>> worst = jaxdp.risk.chosen_model(forest, doubt, result)
+        >>> print(jaxdp.q_values(worst, [1.0, 0.0, 0.0], 1.0)[0, 0].round(2))  # fires double
+        0.2
     """
     if mdp.batch_shape or result.status.ndim:
         raise ValueError("chosen_model takes one model and one result; use jax.vmap over a batch")

@@ -1,21 +1,55 @@
-"""The API reference is complete and up to date."""
+"""Every public name has an example in its docstring, and the example prints what it says."""
 
-from docs import make_api
+import doctest
+import inspect
+import re
+import tomllib
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from matplotlib import pyplot
+
+import jaxdp
+from jaxdp import bellman, display, envs, risk
+from jaxdp.model import Space
+from jaxdp.model.mdp import Options
+
+ROOT = Path(__file__).resolve().parents[1]
+SITE = tomllib.loads((ROOT / "zensical.toml").read_text("utf-8"))["project"]
+FILTERS = SITE["plugins"]["mkdocstrings"]["handlers"]["python"]["options"]["filters"]
+HIDDEN = re.compile("|".join(pattern.removeprefix("!") for pattern in FILTERS))
+IMPORTS = {"jax": jax, "jnp": jnp, "np": np, "jaxdp": jaxdp, "display": display, "envs": envs}
+
+EXPORTS = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (jaxdp, bellman, risk, display, envs)
+    for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
+}
+TYPES = {"jaxdp.model.Space": Space, "jaxdp.model.mdp.Options": Options}
+METHODS = {
+    f"{path}.{name}": getattr(owner, name)
+    for path, owner in (EXPORTS | TYPES).items()
+    if inspect.isclass(owner)
+    for name, member in vars(owner).items()
+    if isinstance(member, classmethod) or inspect.isfunction(member)
+    if not HIDDEN.match(name)
+}
 
 
-def test_the_page_is_up_to_date():
-    is_current = make_api.PAGE.read_text("utf-8") == make_api.page()
-    assert is_current, "docs/api.md is stale; run python docs/make_api.py"
-
-
-def test_every_public_name_has_a_docstring():
-    entries = [entry for *_, listed in make_api.sections() for entry in listed]
-    assert {"jaxdp.solve", "MDP.from_dense", "envs.gridworld"} <= {entry.name for entry in entries}
-    assert [entry.name for entry in entries if not entry.docstring] == []
-
-
-def test_arguments_become_a_list_and_symbols_stay_text():
-    docstring = "Of S * A, if `a * b`.\n\nArgs:\n    x, y: first\n        and more.\n    z: <last>"
-    assert make_api.markdown(docstring) == (
-        "Of S \\* A, if `a * b`.\n\n- `x, y`: first\n    and more.\n- `z`: \\<last>"
-    )
+def test_every_example_prints_what_it_says(subtests, tmp_path, monkeypatch):
+    # As one test they stay in one process, and share what they compile.
+    monkeypatch.chdir(tmp_path)
+    assert {"jaxdp.solve", "jaxdp.envs.gridworld"} <= EXPORTS.keys()
+    assert "jaxdp.MDP.from_dense" in METHODS
+    for name, public in (EXPORTS | TYPES | METHODS).items():
+        with subtests.test(name):
+            scope = IMPORTS | {"__name__": "__main__"}
+            test = doctest.DocTestParser().get_doctest(public.__doc__ or "", scope, name, None, 0)
+            assert test.examples, f"{name} needs an example in its docstring"
+            report = []
+            runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.NORMALIZE_WHITESPACE)
+            assert not runner.run(test, out=report.append).failed, "".join(report)
+    pyplot.close("all")

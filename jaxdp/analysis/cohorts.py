@@ -36,6 +36,13 @@ def distribution(
         mdp: as in `solve_finite`.
         start: as in `simulate`.
         horizon: T, which a list of stages or a policy for each time gives by itself.
+
+    Examples:
+        >>> always_wait = [0, 0, 0]
+        >>> print(jaxdp.distribution(envs.forest_management(), always_wait, 0, horizon=2).round(2))
+        [[1.   0.   0.  ]
+         [0.1  0.9  0.  ]
+         [0.1  0.09 0.81]]
     """
     known = natural_horizon(mdp, policy)
     if horizon is None and known is None:

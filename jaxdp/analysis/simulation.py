@@ -43,7 +43,14 @@ _GENERATOR = "philox4x32"
 
 @pytree
 class Episodes:
-    """N episodes of at most T steps. After its end, a trajectory holds -1, 0 or NaN."""
+    """N episodes of at most T steps. After its end, a trajectory holds -1, 0 or NaN.
+
+    Examples:
+        >>> forest, cut_when_old = envs.forest_management(fire=0), [0, 0, 1]
+        >>> played = jaxdp.simulate(forest, cut_when_old, episodes=1, max_steps=4, start=0)
+        >>> print(played.actions, played.rewards, played.lengths, played.ended)
+        [[0 0 1 0]] [[0. 0. 2. 0.]] [4] [False]
+    """
 
     returns: Float[Array, " N"]
     lengths: Int[Array, " N"]
@@ -62,6 +69,15 @@ class Episodes:
 
         `time` counts decisions. Where steps have durations, `elapsed` is the time before each. An
         axis whose name is taken gets an underscore after it.
+
+        Examples:
+            >>> forest, cut_when_old = envs.forest_management(fire=0), [0, 0, 1]
+            >>> jaxdp.simulate(forest, cut_when_old, episodes=1, max_steps=4, start=0).to_pandas()
+               episode  time  age action  reward
+            0        0     0    0   wait     0.0
+            1        0     1    1   wait     0.0
+            2        0     2    2    cut     2.0
+            3        0     3    0   wait     0.0
         """
         if self.states is None or self.actions is None or self.rewards is None:
             raise ValueError("a panel needs the steps of episodes; simulate with trajectories=True")
@@ -112,6 +128,12 @@ def simulate(
         start: a state's index, its value on each axis by name, or a distribution [S]. By default
             `mdp.start`, or else any state that is not terminal, uniformly.
         trajectories: keep every step. Without them, memory does not grow with `max_steps`.
+
+    Examples:
+        >>> forest, cut_when_old = envs.forest_management(fire=0), [0, 0, 1]
+        >>> played = jaxdp.simulate(forest, cut_when_old, episodes=1, max_steps=4, start=0)
+        >>> print(played.states[0], played.returns[0])
+        [0 1 2 0 1] 2.0
     """
     known, discount = natural_horizon(mdp, policy), settings.discount(discount)
     if max_steps is None:

@@ -70,6 +70,13 @@ def occupancy(
     Terminal states count no visits, so `(occupancy * mdp.rewards).sum()` is the start's value.
     At discount 1 the policy must end from every state. `start` is as in `simulate`. Each entry is
     right to 1e-8 of the total, or this raises `SolveError`.
+
+    Examples:
+        >>> always_wait = [0, 0, 0]
+        >>> print(jaxdp.occupancy(envs.forest_management(), always_wait, 0.9, start=0).round(2))
+        [[1.9  0.  ]
+         [1.54 0.  ]
+         [6.56 0.  ]]
     """
     policy, first = checked_policy(mdp, policy, True), start_distribution(mdp, start)
     refuse_timing(mdp, "occupancy", "discounts")
@@ -98,6 +105,15 @@ def stationary_distribution(
     `start`, as in `simulate`, matters only if the chain has several recurrent classes. An episode
     that ends counts nowhere, so the shares then sum to the chance that it never does. Each is
     right to 1e-8, or this raises `SolveError`.
+
+    References:
+        Grassmann, Taksar and Heyman (1985), "Regenerative analysis and steady state distributions
+        for Markov chains", for chains that mix slowly.
+
+    Examples:
+        >>> always_wait = [0, 0, 0]
+        >>> print(jaxdp.stationary_distribution(envs.forest_management(), always_wait).round(2))
+        [0.1  0.09 0.81]
     """
     policy, first = checked_policy(mdp, policy, True), start_distribution(mdp, start)
     # Under a trace, the analysis of the graph takes time quadratic in the number of states.

@@ -33,6 +33,11 @@ def animate(
 
     The result plays in a notebook or under `pyplot.show()`, and `save("episode.gif")` writes it.
     One state axis is drawn against time, and otherwise the player walks on the last two.
+
+    Examples:
+        >>> forest, cut_when_old = envs.forest_management(fire=0), [0, 0, 1]
+        >>> played = jaxdp.simulate(forest, cut_when_old, episodes=1, max_steps=4, start=0)
+        >>> display.animate(forest, played).save("episode.gif", dpi=50)
     """
     if max_frames < 1:
         raise ValueError(f"max_frames must be at least 1, not {max_frames}")

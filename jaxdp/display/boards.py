@@ -17,7 +17,15 @@ _MOST_TIES = 4
 
 
 def value_board(mdp: MDP, values: Shown, *, digits: int = 4, width: int = 100) -> str:
-    """A result's values, or any array [S], laid out on the last two state axes."""
+    """A result's values, or any array [S], laid out on the last two state axes.
+
+    Examples:
+        >>> grid = envs.corner_grid(2)
+        >>> print(display.value_board(grid, jaxdp.solve(grid, 0.9)))
+              0   1
+        0 |   0  -1
+        1 |  -1   0
+    """
     numbers, marks = content.values_of(mdp, values), content.marks_of(mdp)
 
     def cells(states: np.ndarray) -> list[str]:
@@ -32,6 +40,13 @@ def policy_board(mdp: MDP, policy: Shown, *, width: int = 100) -> str:
 
     Grids get an arrow for each tied action, and other models a star. A terminal state shows its
     mark, or a dot.
+
+    Examples:
+        >>> grid = envs.corner_grid(2)
+        >>> print(display.policy_board(grid, jaxdp.solve(grid, 0.9)))
+              0   1
+        0 |   T  ↓←
+        1 |  ↑→   T
     """
     action, tied = content.choices_of(mdp, policy)
     marks, directions = content.marks_of(mdp), content.directions(mdp)
@@ -50,7 +65,16 @@ def policy_board(mdp: MDP, policy: Shown, *, width: int = 100) -> str:
 
 
 def table(mdp: MDP, result: Result, *, digits: int = 6, rows: int = _MOST_ROWS) -> str:
-    """A line for each state, with its labels, its value, its action and any that tie with it."""
+    """A line for each state, with its labels, its value, its action and any that tie with it.
+
+    Examples:
+        >>> forest = envs.forest_management()
+        >>> print(display.table(forest, jaxdp.solve(forest, 0.9), digits=4))
+        age  value  action
+          0  26.24    wait
+          1  29.48    wait
+          2  33.48    wait
+    """
     if rows < 2:
         raise ValueError(f"rows must be at least 2, not {rows}")
     states = spread(mdp.num_states, rows)

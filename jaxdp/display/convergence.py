@@ -17,6 +17,11 @@ def plot_convergence(result: Result, ax: Axes | None = None, *, label: str = "er
 
     A dotted line shows how far the values then were from the final ones. To compare solves, draw
     them on one `ax`, each with a `label`.
+
+    Examples:
+        >>> result = jaxdp.solve(envs.forest_management(), 0.9, history=True)
+        >>> display.plot_convergence(result).get_yscale()
+        'log'
     """
     content.require_one(result)
     if result.history is None:

@@ -46,6 +46,12 @@ def frames(mdp: MDP, episodes: Episodes, episode: int = 0) -> Iterator[str]:
 
     Each is a line that gives the move's number, state, action and reward. On a grid the board
     follows, or the part of it around the player `@`.
+
+    Examples:
+        >>> forest, cut_when_old = envs.forest_management(fire=0), [0, 0, 1]
+        >>> played = jaxdp.simulate(forest, cut_when_old, episodes=1, max_steps=4, start=0)
+        >>> print(next(display.frames(forest, played)))
+        move 1: age=0, action wait, reward 0
     """
     marks = content.marks_of(mdp).reshape(mdp.state_shape) if content.directions(mdp) else None
     for title, state, caption in scenes(mdp, episodes, episode):

@@ -39,6 +39,10 @@ def plot_values(
     `at` holds state axes at the labels given. Of the other axes the last two are shown, and the
     rest are held at their first label. A continuous axis runs across, with a curve for each of up
     to seven labels of the last other axis.
+
+    Examples:
+        >>> grid = envs.corner_grid(2)
+        >>> display.plot_values(grid, jaxdp.solve(grid, 0.9)).figure.savefig("values.png")
     """
     view = view_of(mdp, at)
     walls = content.marks_of(mdp) == content.WALL
@@ -79,6 +83,11 @@ def plot_policy(
 
     On one state axis, the probabilities of a few actions are drawn as curves. `at` is as in
     `plot_values`.
+
+    Examples:
+        >>> forest = envs.forest_management()
+        >>> display.plot_policy(forest, jaxdp.solve(forest, 0.9)).get_xlabel()
+        'age'
     """
     view, choices = view_of(mdp, at), content.choices_of(mdp, policy)
     action, tied = (x[view.states] for x in choices)

@@ -36,6 +36,12 @@ def plot_profile(
         name: a column of the episodes' panel, or a state axis.
         model: the model or result that labels an array's states. If grids change, the result.
         band: the share of the cohort that the band holds.
+
+    Examples:
+        >>> forest = envs.forest_management()
+        >>> cohort = jaxdp.distribution(forest, [0, 0, 0], 0, horizon=2)
+        >>> display.plot_profile(cohort, "age", model=forest).get_xlabel()
+        'time'
     """
     if not 0 <= band <= 1:
         raise ValueError(f"band must lie in [0, 1], not {band}")
@@ -71,6 +77,11 @@ def plot_distribution(
     """How a distribution [S] is spread over one state axis, by default the longest.
 
     A continuous axis gets a histogram. A cohort [T + 1, S] is shown at up to five times.
+
+    Examples:
+        >>> forest = envs.forest_management()
+        >>> display.plot_distribution(forest, [0.1, 0.09, 0.81]).get_xlabel()
+        'age'
     """
     states = model.states
     name = name or max(states.axes, key=lambda name: len(states.axes[name]))

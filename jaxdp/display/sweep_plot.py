@@ -36,6 +36,11 @@ def plot_sweep(
             setting, and a policy's leading state axes at their first.
         mdp: one of the swept models, to blank the policy's terminal states and draw its grid the
             right way up.
+
+    Examples:
+        >>> table = jaxdp.sweep(envs.forest_management, discount=[0.5, 0.9], fire=[0.1, 0.5])
+        >>> display.plot_sweep(table["values"].sel(age=0), "fire").get_xlabel()
+        'fire'
     """
     if not isinstance(dataset, xr.Dataset | xr.DataArray):
         raise TypeError(f"plot_sweep draws what sweep returns, not a {type(dataset).__name__}")

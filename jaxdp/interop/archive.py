@@ -37,6 +37,11 @@ def save(
 
     Args:
         realised_rewards: if False, keep only each state-action pair's mean reward.
+
+    Examples:
+        >>> jaxdp.save("forest.jaxdp", envs.forest_management())
+        >>> jaxdp.load("forest.jaxdp").actions.label(1)
+        'cut'
     """
     if isinstance(path, MDP | Result | Constrained):
         raise TypeError("the path comes first, as in save(path, model)")
@@ -68,7 +73,13 @@ def save(
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """The model or result that `save` wrote, checked anew. Raises ValueError for other files."""
+    """The model or result that `save` wrote, checked anew. Raises ValueError for other files.
+
+    Examples:
+        >>> jaxdp.save("result.jaxdp", jaxdp.solve(envs.forest_management(), 0.9))
+        >>> print(jaxdp.load("result.jaxdp").values.round(3))
+        [26.244 29.484 33.484]
+    """
     with container.opened(Path(path)) as contents:
         header = contents.header
         if header["holds"] not in _READERS or header["dtype"] not in ("float32", "float64"):

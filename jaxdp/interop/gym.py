@@ -34,6 +34,12 @@ def from_gymnasium(env: Any) -> MDP:
     A terminated step pays its reward and nothing follows; the state that it enters keeps its own
     row and value. A time limit is no part of the model: for one, use `solve_finite`. Wrappers and
     settings that make the environment differ from its table are refused.
+
+    Examples:
+        >>> import gymnasium
+        >>> lake = jaxdp.from_gymnasium(gymnasium.make("FrozenLake-v1"))
+        >>> lake.state_shape, lake.actions.label(0)
+        ((4, 4), 'left')
     """
     core = getattr(env, "unwrapped", env)
     if not isinstance(getattr(core, "P", None), Mapping | list | tuple):
@@ -78,6 +84,13 @@ def to_gymnasium(mdp: MDP) -> gymnasium.Env:
     `info["action_mask"]` marks the allowed actions. A forbidden one is played as the state's first
     allowed action, so no agent can beat the model's optimum; `info["action"]` is the one played.
     `reset(options={"state": s})` starts from a chosen state. There is no time limit.
+
+    Examples:
+        >>> env = jaxdp.to_gymnasium(envs.forest_management())
+        >>> state, info = env.reset(seed=0, options={"state": 2})
+        >>> state, reward, terminated, truncated, info = env.step(1)  # cut
+        >>> print(state, reward)
+        0 2.0
     """
     if importlib.util.find_spec("gymnasium") is None:
         raise ModuleNotFoundError(

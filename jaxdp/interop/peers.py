@@ -16,6 +16,14 @@ def from_quantecon(ddp: Any, **options: Unpack[Options]) -> MDP:
 
     Pairs that it leaves out are forbidden, and its `state_values` and `action_values` become
     labels. A model holds no discount: solve it at `ddp.beta`.
+
+    Examples:
+        >>> from quantecon.markov import DiscreteDP
+        >>> transitions = [[[0.5, 0.5], [0, 1]], [[0, 1], [0, 1]]]
+        >>> ddp = DiscreteDP([[5, 10], [-1, -np.inf]], transitions, 0.95)
+        >>> print(jaxdp.from_quantecon(ddp).mask)
+        [[ True  True]
+         [ True False]]
     """
     if not all(hasattr(ddp, name) for name in ("R", "Q", "s_indices", "a_indices")):
         raise TypeError(f"from_quantecon takes a DiscreteDP, not {type(ddp).__name__}")
@@ -51,6 +59,11 @@ def from_mdptoolbox(transitions: Any, rewards: Any, **options: Unpack[Options]) 
             for each action. The model is sparse if any of them is.
         rewards: [S], [S, A], a list of one vector [S] for each action, or [A, S, S'] in any form
             that the transitions may take.
+
+    Examples:
+        >>> from mdptoolbox.example import forest
+        >>> print(jaxdp.solve(jaxdp.from_mdptoolbox(*forest()), 0.9).values.round(3))
+        [26.244 29.484 33.484]
     """
     matrices = _unpacked("P", transitions)
     shape = _shape("P", matrices)

@@ -40,7 +40,7 @@ def from_prism(
     reach: str | None = None,
     renormalise: bool = False,
 ) -> MDP:
-    """A model from PRISM's or Storm's `.tra` file, and the reward and label files beside it.
+    r"""A model from PRISM's or Storm's `.tra` file, and the reward and label files beside it.
 
     States keep their indices, and episodes start in those labelled `init`. A step pays the reward
     of the state that it leaves plus that of the transition.
@@ -53,6 +53,13 @@ def from_prism(
         reach: as `until`, but arriving pays 1 and nothing else pays. At discount 1, a value is then
             the chance of arriving.
         renormalise: divide each choice's probabilities by their sum, which must otherwise be 1.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("coin.tra").write_text("dtmc\n0 1 0.25\n0 2 0.75\n")
+        >>> _ = Path("coin.lab").write_text("#DECLARATION\ninit won\n#END\n0 init\n1 won\n")
+        >>> print(jaxdp.from_prism("coin.tra", reach="won").rewards[0])
+        [0.25]
     """
     if reach is not None and (until is not None or rewards is not None):
         raise ValueError("reach sets the rewards and the end, so it takes no rewards or until")

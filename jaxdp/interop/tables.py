@@ -36,6 +36,14 @@ def from_table(table: Source, *, renormalise: bool = False) -> MDP:
     Args:
         table: a pandas frame, or the path of a text table or of PRISM's or Storm's `.tra` file.
         renormalise: divide each pair's probabilities by their sum, which must otherwise be 1.
+
+    Examples:
+        >>> import pandas as pd
+        >>> columns = ["state", "action", "next_state", "probability", "reward"]
+        >>> rows = [("new", "run", "new", 0.75, 10), ("new", "run", "scrap", 0.25, 2)]
+        >>> mdp = jaxdp.from_table(pd.DataFrame(rows, columns=columns))
+        >>> print(mdp.rewards[mdp.states.index("new")], mdp.terminal)
+        [8.] [False  True]
     """
     return _read(table, None, renormalise)
 
@@ -50,6 +58,13 @@ def from_mdpsolver(transitions: Source, rewards: Source, *, renormalise: bool = 
         rewards: state, action and reward, as for `rewardsFromFile`. With a column `next_state`,
             each reward is that of one transition, and those not listed pay 0.
         renormalise: divide each pair's probabilities by their sum, which must otherwise be 1.
+
+    Examples:
+        >>> import pandas as pd
+        >>> moves = {"state": [0, 1], "action": 0, "next_state": [1, 0], "probability": 1.0}
+        >>> rewards = {"state": [0, 1], "action": 0, "reward": [5.0, -1.0]}
+        >>> print(jaxdp.from_mdpsolver(pd.DataFrame(moves), pd.DataFrame(rewards)).rewards[:, 0])
+        [ 5. -1.]
     """
     return _read(transitions, rewards, renormalise)
 

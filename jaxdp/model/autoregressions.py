@@ -26,6 +26,15 @@ def tauchen(
         rho: the autocorrelation.
         sigma: the standard deviation of the shock.
         width: how many standard deviations of x the points span each way.
+
+    References:
+        Tauchen (1986), "Finite state Markov-chain approximations to univariate and vector
+        autoregressions".
+
+    Examples:
+        >>> shock = jaxdp.tauchen(3, rho=0.5, sigma=0.1, width=1)
+        >>> print(shock.values.round(3), shock.matrix[0].round(3))
+        [-0.115  0.     0.115] [0.5   0.376 0.124]
     """
     n, rho, sigma, mean = _read(n, rho, sigma, mean)
     scores = np.linspace(-1, 1, n) * _number("width", width, 0, np.inf) / xp.sqrt(1 - rho**2)
@@ -43,6 +52,14 @@ def rouwenhorst(n: int, rho: ArrayLike, sigma: ArrayLike, *, mean: ArrayLike = 0
     """Rouwenhorst's (1995) chain, whose mean, variance and autocorrelation are exact.
 
     It suits a `rho` near 1, where Tauchen's sticks. The arguments are as in `tauchen`.
+
+    References:
+        Rouwenhorst (1995), "Asset pricing implications of equilibrium business cycle models".
+
+    Examples:
+        >>> shock = jaxdp.rouwenhorst(3, rho=0.9, sigma=0.1)
+        >>> print(shock.values.round(3), shock.matrix[0].round(4))
+        [-0.324  0.     0.324] [0.9025 0.095  0.0025]
     """
     n, rho, sigma, mean = _read(n, rho, sigma, mean)
     # The state counts which of n - 1 coins show heads, and each coin stays as it is or turns.

@@ -63,6 +63,15 @@ class Grid(_RealAxis):
 
     A next state between two points goes to both, with the weights of linear interpolation. One
     beyond the ends is an error or, with `outside="clip"`, goes to the nearer end.
+
+    Examples:
+        >>> mdp = jaxdp.MDP.from_function(
+        ...     lambda state, action: (0.5 * state.level, 0.0),
+        ...     states={"level": jaxdp.Grid([0.0, 1.0, 2.0])},
+        ...     actions={"wait": 1},
+        ... )
+        >>> print(jaxdp.q_values(mdp, [0.0, 10.0, 12.0], 1.0)[:, 0])  # read at 0, 0.5 and 1
+        [ 0.  5. 10.]
     """
 
     def __init__(self, points: ArrayLike, *, outside: Literal["error", "clip"] = "error") -> None:
@@ -93,6 +102,17 @@ class Markov(_RealAxis):
     Among the states, it moves after the step, which returns no entry for it. Among the events, it
     is the next value of the state axis that is the same object, or else a draw from rows that are
     all the same.
+
+    Examples:
+        >>> price = jaxdp.Markov([1.0, 3.0], [[0.9, 0.1], [0.5, 0.5]])
+        >>> mdp = jaxdp.MDP.from_function(
+        ...     lambda state, action: ({}, state.price * action.sell),
+        ...     states={"price": price},
+        ...     actions={"sell": 2},
+        ... )
+        >>> print(mdp.rewards)
+        [[0. 1.]
+         [0. 3.]]
     """
 
     def __init__(self, values: ArrayLike, matrix: ArrayLike) -> None:

@@ -31,14 +31,23 @@ type TableOrRule = ArrayLike | Callable[..., ArrayLike] | None
 class Options(TypedDict, total=False):
     """The keywords that every constructor takes.
 
-    mask: [S, A] of bool, True where an action is allowed. A reward of -inf forbids one too.
-    terminal: [S] of bool. These states are worth 0, whatever their rows hold.
-    termination: [S, A], the probability that the episode ends. Each row sums to the rest.
-    start: [S], the distribution of the first state.
-    discounts: [S] or [S, A], a factor on the discount of each step, which may pass 1.
-    durations: [S, A], or for a dense model [S, A, S']. A step's discount is raised to its duration,
-        its reward is paid at its start, and a gain is per unit of time.
-    states, actions: labels, or a mapping from axis names to sizes or labels.
+    Args:
+        mask: [S, A] of bool, True where an action is allowed. A reward of -inf forbids one too.
+        terminal: [S] of bool. These states are worth 0, whatever their rows hold.
+        termination: [S, A], the probability that the episode ends. Each row sums to the rest.
+        start: [S], the distribution of the first state.
+        discounts: [S] or [S, A], a factor on the discount of each step, which may pass 1.
+        durations: [S, A], or for a dense model [S, A, S']. A step's discount is raised to its
+            duration, its reward is paid at its start, and a gain is per unit of time.
+        states, actions: labels, or a mapping from axis names to sizes or labels.
+
+    Examples:
+        >>> stay_or_go = [[[1, 0], [0, 1]], [[0, 1], [1, 0]]]
+        >>> mdp = jaxdp.MDP.from_dense(
+        ...     stay_or_go, [[0, -1], [1, 0]], terminal=[False, True], states=["out", "home"]
+        ... )
+        >>> print(mdp.rewards[mdp.states.index("home")])
+        [0. 0.]
     """
 
     mask: ArrayLike | None
@@ -57,6 +66,13 @@ class MDP:
 
     Build one with a `from_` constructor and change it with `replace`: both validate. Concrete
     inputs raise ValueError; traced ones fail the solve with `Status.INVALID_MODEL`.
+
+    Examples:
+        >>> forest = envs.forest_management()
+        >>> forest.num_states, forest.num_actions, forest.actions.label(1)
+        (3, 2, 'cut')
+        >>> print(forest.rewards[:, 1])
+        [0. 1. 2.]
     """
 
     transition: Transition
@@ -86,7 +102,14 @@ class MDP:
     def from_dense(
         cls, transitions: ArrayLike, rewards: ArrayLike, **options: Unpack[Options]
     ) -> MDP:
-        """A model from transitions [S, A, S'] and rewards [S, A] or [S, A, S']."""
+        """A model from transitions [S, A, S'] and rewards [S, A] or [S, A, S'].
+
+        Examples:
+            >>> stay_or_go = [[[1, 0], [0, 1]], [[0, 1], [1, 0]]]
+            >>> mdp = jaxdp.MDP.from_dense(stay_or_go, [[0, -1], [1, 0]], actions=["stay", "go"])
+            >>> mdp.num_states, mdp.actions.index("go")
+            (2, 1)
+        """
         return cls._build(inputs.dense(transitions, rewards), options)
 
     @classmethod
@@ -95,6 +118,13 @@ class MDP:
 
         The matrix is any SciPy sparse format, or `(probabilities, (rows, columns))` with
         probabilities that may be traced. Repeated entries are summed.
+
+        Examples:
+            >>> rows, successors = [0, 1, 2, 3], [0, 1, 1, 0]
+            >>> mdp = jaxdp.MDP.from_sparse((np.ones(4), (rows, successors)), [[0, -1], [1, 0]])
+            >>> print(jaxdp.q_values(mdp, [8.0, 10.0], 0.9).round(3))
+            [[ 7.2  8. ]
+             [10.   7.2]]
         """
         parts = inputs.sparse(matrix, rewards, options.get("mask"), options.get("terminal"))
         return cls._build(parts, options)
@@ -105,6 +135,12 @@ class MDP:
 
         The diagonal is ignored, and a discount is per unit of time. An action is chosen at each
         jump. A pair with no rate jumps to its own state, at the lowest rate of the others.
+
+        Examples:
+            >>> breaks_and_mends = [[[0.0, 0.5]], [[4.0, 0.0]]]
+            >>> machine = jaxdp.MDP.from_rates(breaks_and_mends, [[10.0], [-8.0]])
+            >>> print(machine.rewards[:, 0])  # until the next jump
+            [20. -2.]
         """
         parts, timing = jump_chain(rates, reward_rates, options)
         return cls._build(parts, options | {"durations": timing})  # type: ignore[arg-type]
@@ -123,6 +159,17 @@ class MDP:
         the probabilities [that index, next index], or None if chance leaves the axis alone.
         Indices, rewards and options may keep the state's axes apart, as [*state shape, A], and
         indices broadcast to that shape.
+
+        Examples:
+            >>> stock, weather, kept = np.ix_(range(3), range(2), range(3))
+            >>> mdp = jaxdp.MDP.from_factored(
+            ...     post_states=(kept, weather),
+            ...     matrices=(None, [[0.9, 0.1], [0.2, 0.8]]),
+            ...     rewards=stock + weather - kept,
+            ...     mask=kept <= stock + weather,
+            ... )
+            >>> mdp.state_shape, mdp.num_actions
+            ((3, 2), 3)
         """
         parts = inputs.factored(post_states, matrices, rewards, options.get("states"))
         return cls._build(parts, options)
@@ -172,6 +219,17 @@ class MDP:
                 By default they are stored if they fit.
             mesh: give the model as `shard` would, with each device building only its share. The
                 transitions are then stored only with `tabulate=True`.
+
+        Examples:
+            >>> def step(state, action, event):
+            ...     shelf = jnp.minimum(state.stock + action.order, 2)
+            ...     sold = jnp.minimum(shelf, event.demand)
+            ...     return {"stock": shelf - sold}, 4.0 * sold - action.order
+            >>> shop = jaxdp.MDP.from_function(
+            ...     step, states={"stock": 3}, actions={"order": 2}, events={"demand": 2}
+            ... )
+            >>> print(shop.rewards[0])  # of an empty shop
+            [0. 1.]
         """
         first = Stage(step, states=states, events=events, probabilities=probabilities)
         stages, given = generation.read_options(
@@ -191,7 +249,17 @@ class MDP:
     def from_transition(
         cls, transition: Any, rewards: ArrayLike, **options: Unpack[Options]
     ) -> MDP:
-        """A model from any pytree with a method `expect(values [S]) -> [S, A]` that is linear."""
+        """A model from any pytree with a method `expect(values [S]) -> [S, A]` that is linear.
+
+        Examples:
+            >>> from typing import NamedTuple
+            >>> class Ring(NamedTuple):
+            ...     def expect(self, values):
+            ...         return jnp.stack([values, jnp.roll(values, -1)], axis=1)
+            >>> ring = jaxdp.MDP.from_transition(Ring(), np.zeros((3, 2)), actions=["stay", "go"])
+            >>> print(jaxdp.q_values(ring, [0.0, 2.0, 4.0], 0.5)[:, 1])
+            [1. 2. 0.]
+        """
         return cls(**expectation.own_transition(transition, rewards, **_known(options)))
 
     @classmethod
@@ -203,6 +271,11 @@ class MDP:
 
         What was not in use is gone, so `mask` and `terminal` can only add to the forbidden
         actions and the terminal states.
+
+        Examples:
+            >>> forest = envs.forest_management()
+            >>> print(forest.replace(rewards=2 * forest.rewards).rewards[2])
+            [8. 4.]
         """
         if self.search is not None:
             return self.stored().replace(rewards=rewards, **options)
@@ -244,6 +317,14 @@ class MDP:
 
         `outcomes(*arrays, state, action, successor)` returns the rewards that such a step may pay
         and their relative weights. The successor is -1 if `termination` ends the episode.
+
+        Examples:
+            >>> def double_or_nothing(means, state, action, successor):
+            ...     return jnp.array([0, 2]) * means[state, action], jnp.ones(2)
+            >>> forest = envs.forest_management()
+            >>> gamble = forest.with_outcomes(double_or_nothing, forest.rewards)
+            >>> print(np.unique(jaxdp.simulate(gamble, [0, 0, 0], max_steps=1, start=2).returns))
+            [0. 8.]
         """
         paying = realised.from_function(outcomes, arrays, self.batch_shape + self.transition.shape)
         return dataclasses.replace(self, outcomes=paying)
@@ -255,7 +336,12 @@ class MDP:
         )
 
     def stored(self) -> MDP:
-        """The model with its rewards in a table, which one with many actions lacks."""
+        """The model with its rewards in a table, which one with many actions lacks.
+
+        Examples:
+            >>> print(envs.forest_management().stored().rewards[2])
+            [4. 2.]
+        """
         return self
 
     def paid(
@@ -267,7 +353,12 @@ class MDP:
         return rewards.reshape(actions.shape), mask.reshape(actions.shape)
 
     def start_distribution(self) -> Float[Array, " S"]:
-        """`start`, or else the uniform distribution over the states that are not terminal."""
+        """`start`, or else the uniform distribution over the states that are not terminal.
+
+        Examples:
+            >>> print(envs.corner_grid(2).start_distribution())
+            [0.  0.5 0.5 0. ]
+        """
         return _uniform(self.terminal, self.num_states) if self.start is None else self.start
 
     @property

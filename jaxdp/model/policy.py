@@ -29,6 +29,11 @@ class Mixture:
     """A policy that takes action `indices[s, k]` with probability `weights[s, k]`.
 
     With a first axis of time, it is one for a finite horizon.
+
+    Examples:
+        >>> coin_flip = jaxdp.Mixture(np.array([[0, 1]] * 3), np.full((3, 2), 0.5))
+        >>> print(jaxdp.distribution(envs.forest_management(), coin_flip, 0, horizon=1)[1].round(2))
+        [0.55 0.45 0.  ]
     """
 
     indices: Int[Array, "*time S K"]

@@ -60,6 +60,11 @@ def shard(mdp: MDP, mesh: Mesh | None = None) -> Sharded:
     """The same model, with its states split evenly over the devices of a mesh.
 
     By default that is the mesh of `jax.set_mesh`, or else all devices of all processes.
+
+    Examples:
+        >>> mesh = jax.make_mesh((jax.device_count(),), ("cards",))
+        >>> jaxdp.shard(envs.forest_management(), mesh).num_states
+        3
     """
     if not isinstance(mdp, MDP) or mdp.batch_shape:
         raise TypeError("shard takes one whole MDP; for a batch, use sweep")

@@ -24,6 +24,11 @@ class Space:
     in each cell of a board, or "" for none. Two sorts of axis have their indices for labels: those
     in `traced`, whose points were, and those in `by_time`, whose points [T, N] change with the
     stage of a finite horizon. `grids` names the axes on which steps were interpolated.
+
+    Examples:
+        >>> states = envs.corner_grid().states
+        >>> list(states.axes), states.shape, states.size
+        (['row', 'column'], (4, 4), 16)
     """
 
     axes: Mapping[str, Labels]
@@ -54,7 +59,12 @@ class Space:
         return math.prod(self.shape[:at]), self.shape[at], math.prod(self.shape[at + 1 :])
 
     def label(self, index: int) -> Any:
-        """The label of a flat index: a tuple if there are several axes."""
+        """The label of a flat index: a tuple if there are several axes.
+
+        Examples:
+            >>> envs.corner_grid().states.label(6)
+            (1, 2)
+        """
         places = zip(self.axes.values(), np.unravel_index(index, self.shape), strict=True)
         labels = tuple(np.asarray(labels[place]).item() for labels, place in places)
         return labels if len(labels) > 1 else labels[0]
@@ -74,7 +84,12 @@ class Space:
         return replace(self, axes={**self.axes, **own}, by_time={}) if own else self
 
     def index(self, *labels: Any) -> int:
-        """The flat index of one label for each axis."""
+        """The flat index of one label for each axis.
+
+        Examples:
+            >>> envs.corner_grid().states.index(1, 2)
+            6
+        """
         if len(labels) != len(self.axes):
             raise ValueError(f"give one label for each of the axes {', '.join(self.axes)}")
         self.require_labels()

@@ -25,6 +25,11 @@ def stack(mdps: Iterable[MDP]) -> MDP:
     Models of one kind and layout keep it. Others are stored sparsely if they all are, and
     densely if not. Smaller models are padded with terminal states and forbidden actions, after
     their own. Labels are kept where all models share them.
+
+    Examples:
+        >>> forests = jaxdp.stack([envs.forest_management(fire=fire) for fire in (0.1, 0.5)])
+        >>> print(jaxdp.solve(forests, 0.9).values[:, 0].round(3))
+        [26.244  8.1  ]
     """
     mdps = list(mdps)
     if not mdps or not all(isinstance(mdp, MDP) and not mdp.batch_shape for mdp in mdps):

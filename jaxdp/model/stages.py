@@ -37,6 +37,21 @@ class Stage:
         step: `step(state, event)` returns the next stage's state, or the model's, and a reward.
         states: the axes of what the stage before returns. The model's Markov axes come with them.
         events: as for the model, and so are `probabilities`, but as a function of the state alone.
+
+    Examples:
+        >>> sales = jaxdp.Stage(
+        ...     lambda state, event: (0, 3.0 * jnp.minimum(state.loaves, event.demand)),
+        ...     states={"loaves": 3},
+        ...     events={"demand": 3},
+        ... )
+        >>> bakery = jaxdp.MDP.from_function(
+        ...     lambda state, action: (action.bake, -1.0 * action.bake),
+        ...     states={"day": 1},
+        ...     actions={"bake": 3},
+        ...     then=[sales],
+        ... )
+        >>> print(bakery.rewards.round(2))
+        [[0. 1. 1.]]
     """
 
     step: Callable[..., Any]

@@ -37,7 +37,16 @@ class Measure:
 
 @pytree
 class Entropic(Measure):
-    """log E[exp(theta V)] / theta. A negative theta is averse to risk, and 0 is the expectation."""
+    """log E[exp(theta V)] / theta. A negative theta is averse to risk, and 0 is the expectation.
+
+    References:
+        Howard and Matheson (1972), "Risk-sensitive Markov decision processes".
+
+    Examples:
+        >>> values, chances = jnp.array([1.0, 4.0]), jnp.array([0.25, 0.75])
+        >>> print(f"{jaxdp.risk.Entropic(-1.0)(values, chances):.3f}")  # where the mean is 3.25
+        2.247
+    """
 
     theta: ArrayLike
 
@@ -51,7 +60,16 @@ class Entropic(Measure):
 
 @pytree
 class CVaR(Measure):
-    """The mean of the worst share `level` of the outcomes. 1 is the expectation."""
+    """The mean of the worst share `level` of the outcomes. 1 is the expectation.
+
+    References:
+        Ruszczyński (2010), "Risk-averse dynamic programming for Markov decision processes".
+
+    Examples:
+        >>> values, chances = jnp.array([1.0, 4.0]), jnp.array([0.25, 0.75])
+        >>> print(jaxdp.risk.CVaR(0.5)(values, chances))  # where the mean is 3.25
+        2.5
+    """
 
     level: Any
 
@@ -69,6 +87,15 @@ class PowerMean(Measure):
     """E[V^exponent]^(1 / exponent), for positive rewards: Epstein-Zin preferences.
 
     The exponent 0 gives the geometric mean. It takes each pair's mean reward.
+
+    References:
+        Epstein and Zin (1989), "Substitution, risk aversion, and the temporal behavior of
+        consumption and asset returns".
+
+    Examples:
+        >>> values, chances = jnp.array([1.0, 4.0]), jnp.array([0.25, 0.75])
+        >>> print(f"{jaxdp.risk.PowerMean(-1.0)(values, chances):.3f}")  # the harmonic mean
+        2.286
     """
 
     exponent: ArrayLike
@@ -98,6 +125,14 @@ class L1(Measure):
 
     It works against the policy, or if `optimistic` for it. It may move probability to any state,
     or with `within_support` only among the row's own successors.
+
+    References:
+        Iyengar (2005), "Robust dynamic programming".
+
+    Examples:
+        >>> result = jaxdp.solve(envs.forest_management(), 0.9, risk=jaxdp.risk.L1(0.2))
+        >>> print(result.values.round(3))
+        [20.736 23.616 27.616]
     """
 
     radius: Any
@@ -126,6 +161,16 @@ class Intervals(Measure):
 
     It works against the policy, or if `optimistic` for it. The limits are arrays [S, A, S'] or, as
     for `MDP.from_sparse`, matrices (S * A, S). Without any, they are those of a model's table.
+
+    References:
+        Givan, Leach and Dean (2000), "Bounded-parameter Markov decision processes".
+
+    Examples:
+        >>> coin = np.full((2, 1, 2), 0.5)
+        >>> mdp = jaxdp.MDP.from_dense(coin, [[0.0], [1.0]])
+        >>> limits = jaxdp.risk.Intervals(coin - 0.1, coin + 0.1)
+        >>> print(jaxdp.solve_finite(mdp, 2, risk=limits).values[0].round(3))
+        [0.4 1.4]
     """
 
     def __init__(self, low: Any = None, high: Any = None, *, optimistic: bool = False) -> None:

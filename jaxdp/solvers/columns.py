@@ -47,6 +47,13 @@ class Constrained:
     """A policy within budgets, with |value - best value| ≤ error_bound. Only `value` has slopes.
 
     If the budgets were given by name, so are `costs` and `multipliers`.
+
+    Examples:
+        >>> waiting = np.array([[1.0, 0.0]] * 3)
+        >>> forest = envs.forest_management()
+        >>> plan = jaxdp.solve_constrained(forest, 0.9, {"wait": waiting}, {"wait": 8}, start=0)
+        >>> print(f"{plan.costs['wait']:.1f} spent, each worth {plan.multipliers['wait']:.2f}")
+        8.0 spent, each worth 2.62
     """
 
     value: Float[Array, ""]

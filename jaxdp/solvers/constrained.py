@@ -46,6 +46,16 @@ def solve_constrained(
         tolerance: the absolute error allowed. By default 1e-8 of the value and the budgets' worth,
             or the best that the dtype allows.
         max_iterations: the most ordinary solves, 10,000 by default.
+
+    References:
+        Altman (1999), *Constrained Markov Decision Processes*.
+
+    Examples:
+        >>> waiting = np.array([[1.0, 0.0]] * 3)
+        >>> forest = envs.forest_management()
+        >>> plan = jaxdp.solve_constrained(forest, 0.9, {"wait": waiting}, {"wait": 8}, start=0)
+        >>> print(f"{plan.value:.3f}")
+        20.995
     """
     settings = read.read_settings(mdp, tolerance, max_iterations)
     refuse_timing(mdp, "solve_constrained")

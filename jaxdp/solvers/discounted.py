@@ -79,6 +79,15 @@ def solve(
         progress: show the iteration and its bound on a terminal, once a solve has taken two
             seconds. Batches and traced solves never do.
         throw: raise `SolveError` on a miss. If False, check `Result.status`.
+
+    References:
+        Puterman (1994), *Markov Decision Processes*, for the methods, and MacQueen (1966), "A
+        modified dynamic programming method for Markovian decision problems", for the bound.
+
+    Examples:
+        >>> result = jaxdp.solve(envs.forest_management(), 0.9)
+        >>> print(result.values.round(3), result.policy, result.error_bound < 1e-6)
+        [26.244 29.484 33.484] [0 0 0] True
     """
     chosen = _method(method)
     if initial_policy is not None:
@@ -118,6 +127,17 @@ def solve_soft(
     A temperature by name, as `{"retire": 0.2}`, makes the choice logit over that action axis and a
     hard maximum over the others. The policy is then [S, n], and `choices` holds the best whole
     action for each of those n options.
+
+    References:
+        Rust (1987), "Optimal replacement of GMC bus engines", and Geist, Scherrer and Pietquin
+        (2019), "A theory of regularized Markov decision processes".
+
+    Examples:
+        >>> result = jaxdp.solve_soft(envs.forest_management(), 0.9, temperature=2.0)
+        >>> print(result.policy.round(2))
+        [[0.75 0.25]
+         [0.9  0.1 ]
+         [0.98 0.02]]
     """
     if temperature is None:
         raise TypeError("temperature must be a positive number; for none, use solve")
@@ -162,6 +182,11 @@ def evaluate(
 
     Here and everywhere, a policy is actions [S], probabilities [S, A], a `Result`, a `Mixture`, or
     a function from the named state to the named action.
+
+    Examples:
+        >>> forest, always_wait = envs.forest_management(fire=0.5), [0, 0, 0]
+        >>> print(jaxdp.evaluate(forest, always_wait, 0.9).values.round(2))
+        [ 8.1  9.9 13.9]
     """
     settings, plan = (
         read_settings(mdp, tolerance, max_iterations, initial_values),

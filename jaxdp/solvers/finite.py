@@ -59,6 +59,16 @@ def solve_finite(
         temperature: use the log-sum-exp backup, as `solve_soft` does.
         stages: if False, keep only time 0, so that memory does not grow with the horizon.
         risk, verify: as in `solve`.
+
+    References:
+        Puterman (1994), *Markov Decision Processes*.
+
+    Examples:
+        >>> plan = jaxdp.solve_finite(envs.forest_management(), 3)
+        >>> print(plan.values[0].round(2))
+        [ 3.33  6.93 10.93]
+        >>> print(plan.policy[:, 1])  # a middle-aged forest is cut only in the last year
+        [0 0 1]
     """
     if (horizon := index(horizon)) < 0:
         raise ValueError(f"horizon must be at least 0, not {horizon}")
@@ -92,6 +102,11 @@ def evaluate_finite(
     """The values of following a policy for `horizon` decisions. The rest is as in `solve_finite`.
 
     The policy may have a first axis of time, as that of a finite horizon's result has.
+
+    Examples:
+        >>> forest, always_wait = envs.forest_management(), [0, 0, 0]
+        >>> print(jaxdp.evaluate_finite(forest, always_wait, 3).values[0].round(2))
+        [ 3.24  6.84 10.84]
     """
     first, course = read_course(mdp, policy, horizon, realised=risk is not None, compact=False)
     settings = _read_settings(first, terminal_values, course.horizon, stages, risk)

@@ -33,6 +33,16 @@ def refine_policy(mdp: Stages, result: Result) -> Mixture:
     split between the two points around its peak. Of several grids, the longest is refined. With
     taste shocks each option is, and columns 2i and 2i + 1 are option i's. A finite horizon gives
     a policy for each time, and takes the model as `solve_finite` did.
+
+    Examples:
+        >>> mdp = jaxdp.MDP.from_function(
+        ...     lambda state, action: (state.x, -((action.dose - 0.3) ** 2)),
+        ...     states={"x": 1},
+        ...     actions={"dose": jaxdp.Grid([0.0, 0.5, 1.0])},
+        ... )
+        >>> mixture = jaxdp.refine_policy(mdp, jaxdp.solve(mdp, 0.9))
+        >>> print(f"{(mixture.weights * 0.5 * mixture.indices).sum():.2f}")  # the mean dose
+        0.30
     """
     if not isinstance(result, Result):
         raise TypeError(f"refine_policy needs a Result, not {type(result).__name__}")

@@ -24,6 +24,11 @@ def best_actions(mdp: MDP | Sequence[MDP] | Schedule, result: Result) -> Bool[Ar
     A finite horizon gives [T, S, A], and takes the model as `solve_finite` did. At discount 1, some
     may loop for ever if always taken. For average reward, they keep the gain and do as well as
     the policy on its bias.
+
+    Examples:
+        >>> grid = envs.corner_grid(2)
+        >>> print(jaxdp.best_actions(grid, jaxdp.solve(grid, 0.9))[1])  # north, east, south, west
+        [False False  True  True]
     """
     if result.log_policy is not None:
         raise ValueError("a soft result has no best actions; its policy holds their probabilities")
@@ -45,7 +50,13 @@ def _horizon(result: Result) -> int:
 
 
 def even_policy(mdp: MDP | Sequence[MDP] | Schedule, result: Result) -> Float[Array, "*batch S A"]:
-    """The policy that splits its probability evenly among `best_actions`."""
+    """The policy that splits its probability evenly among `best_actions`.
+
+    Examples:
+        >>> grid = envs.corner_grid(2)
+        >>> print(jaxdp.even_policy(grid, jaxdp.solve(grid, 0.9))[1])
+        [0.  0.  0.5 0.5]
+    """
     best = best_actions(mdp, result).astype(result.values.dtype)
     return best / best.sum(-1, keepdims=True)
 

@@ -60,6 +60,14 @@ def solve_average(
     end, in terminal states, where the gain is 0 too. The arguments are as in `solve`.
     `initial_values` is a bias. Only a model with one gain that can't end starts from that, or from
     `initial_policy`.
+
+    References:
+        Puterman (1994), *Markov Decision Processes*.
+
+    Examples:
+        >>> result = jaxdp.solve_average(envs.forest_management())
+        >>> print(result.gain.round(2), result.values.round(2))
+        [3.24 3.24 3.24] [0.  3.6 7.6]
     """
     if initial_policy is not None:
         initial_values = values_to_start_from(evaluate_average, initial_values, mdp, initial_policy)
@@ -85,7 +93,13 @@ def evaluate_average(
     progress: bool | None = None,
     throw: bool = True,
 ) -> Result:
-    """The gain and bias of a policy, certified as in `solve_average`."""
+    """The gain and bias of a policy, certified as in `solve_average`.
+
+    Examples:
+        >>> cut_when_old = [0, 0, 1]
+        >>> print(jaxdp.evaluate_average(envs.forest_management(), cut_when_old).gain.round(3))
+        [0.598 0.598 0.598]
+    """
     settings, plan = read_settings(mdp, tolerance, max_iterations), _plan(throw, progress)
     arguments = Hard(core(mdp), np.float64(1)), settings, plan, checked_policy(mdp, policy)
     small = has_small_chains(mdp) and not mdp.can_end
