@@ -11,6 +11,7 @@ lazy import pandas as pd
 
 from jaxdp.model import Space
 from jaxdp.solvers import Result
+from jaxdp.solvers.datasets import blank, labelled
 from jaxdp.solvers.result import ANSWERS
 from jaxdp.sweeps.axes import Axis
 from jaxdp.sweeps.program import Chunk
@@ -25,7 +26,7 @@ class Variable(NamedTuple):
 
     @property
     def blank(self) -> Any:
-        return {"f": np.nan, "c": np.nan, "i": -1}.get(self.dtype.kind, self.dtype.type())
+        return blank(self.dtype)
 
 
 class Layout:
@@ -78,7 +79,7 @@ class Layout:
     def _named(self, outputs: Any) -> dict[str, tuple[dict[str, pd.Index], np.ndarray]]:
         """Name each array, and label its axes after the first."""
         if isinstance(outputs, Result):
-            fields, actions = outputs.labelled(leading=1), self._action_labels(outputs.actions)
+            fields, actions = labelled(outputs, 1, {"action"}), self._action_labels(outputs.actions)
             return {
                 name: ({d: actions if d == "action" else pd.Index(x) for d, x in dims.items()}, y)
                 for name, (dims, y) in fields.items()
@@ -204,7 +205,5 @@ def _without_failures(result: Result) -> Result:
     if (converged := np.asarray(result.converged).T).all():
         return result
     answers = {name: getattr(result, name) for name in ANSWERS}
-    blanked = jax.tree.map(
-        lambda x: np.where(converged, x.T, Variable((), x.dtype).blank).T, answers
-    )
+    blanked = jax.tree.map(lambda x: np.where(converged, x.T, blank(x.dtype)).T, answers)
     return dataclasses.replace(result, **blanked)

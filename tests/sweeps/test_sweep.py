@@ -55,6 +55,14 @@ def test_an_axis_that_changes_shapes_aligns_states_and_actions_by_label():
     np.testing.assert_array_equal(table.guess[table.policy.sel(reach=2)], table.x)
 
 
+def test_state_axes_are_named_as_in_a_single_result():
+    mdp = model().replace(states={"time": 2, "status": 3})
+    table = jaxdp.sweep(lambda run: jaxdp.solve_finite(mdp, 2), run=["only"])
+    alone = jaxdp.solve_finite(mdp, 2).to_xarray()
+    assert table["values"].dims[1:] == alone["values"].dims == ("time", "time_", "status_")
+    np.testing.assert_array_equal(table["values"][0], alone["values"])
+
+
 @pytest.mark.slow
 def test_a_function_that_returns_gradients():
     def sensitivity(cost, discount):
