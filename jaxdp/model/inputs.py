@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import on_cpu
-from jaxdp._internal.backends import is_traced, xp
+from jaxdp._internal.backends import fetch, is_traced, xp
 from jaxdp._internal.memory import require_memory
 from jaxdp.model.layouts import refuse_foreign, shape_hint
 from jaxdp.model.space import Space, SpaceLike
@@ -94,16 +94,20 @@ def sparse(matrix: Any, rewards: ArrayLike, mask: Any, terminal: Any) -> Parts:
         "MDP.from_function streams its transitions, and MDP.from_factored needs no list of them",
     )
 
-    # Options of the wrong shape are left for validation to refuse.
-    used = np.ones(rewards.shape, bool)
-    if not is_traced(rewards):
-        used &= np.asarray(rewards) != -np.inf
-    if mask is not None and not is_traced(mask) and np.shape(mask) == used.shape:
-        used &= np.asarray(mask, bool)
-    if terminal is not None and not is_traced(terminal) and np.shape(terminal) == (num_states,):
-        used &= ~np.asarray(terminal, bool)[:, None]
+    # The layout is concrete, so it keeps the rows that only traced arguments rule out.
+    known = [None if is_traced(x) else x for x in (mask, terminal)]
+    used = in_use(np.zeros(rewards.shape) if is_traced(rewards) else rewards, *known)
     rows, columns = rows.astype(np.int32, copy=False), columns.astype(np.int32, copy=False)
     return Parts(lay_out(probabilities, rows, columns, used), rewards)
+
+
+def in_use(rewards: Float[Any, "S A"], mask: Any, terminal: Any) -> Bool[Any, "S A"]:
+    """Options of the wrong shape or type are left for validation to refuse."""
+    used = fetch(rewards) != -np.inf
+    for name, given, size in ("mask", mask, used.size), ("terminal", terminal, len(used)):
+        if given is not None and (flags := fetch(numbers(name, given))).size == size:
+            used = used & ((flags != 0) if name == "mask" else flags == 0).reshape(len(used), -1)
+    return used
 
 
 def check_entries(matrix: Any, rows: np.ndarray, columns: np.ndarray, rewards: Any) -> None:

@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from jaxdp._internal.arrays import sum_by, take
-from jaxdp._internal.backends import fetch, is_traced, stop_gradient, xp
+from jaxdp._internal.backends import is_traced, stop_gradient, xp
 from jaxdp.model import inputs
 from jaxdp.model.timing import Timing
 
@@ -14,13 +14,15 @@ from jaxdp.model.timing import Timing
 def jump_chain(rates: Any, reward_rates: Any, options: Any) -> tuple[inputs.Parts, Timing]:
     if taken := [x for x in ("termination", "durations") if options.get(x) is not None]:
         raise TypeError(f"from_rates takes no {taken[0]}; give a rate of moving to another state")
+    flags = options.get("mask"), options.get("terminal")
     if not inputs.is_sparse(rates):
         rates, paid = inputs.dense(rates, reward_rates)[:2]
         if paid.ndim == 3:
             raise ValueError(f"reward_rates must have shape {paid.shape[:2]}, not {paid.shape}")
         own = np.eye(len(paid), dtype=bool)[:, None]
         moving = xp.where(own, 0, rates.dense())
-        exits, idle = _exit_rates(moving.sum(-1), xp.any(moving < 0, -1), _in_use(paid, options))
+        used = inputs.in_use(paid, *flags)
+        exits, idle = _exit_rates(moving.sum(-1), xp.any(moving < 0, -1), used)
         chances = xp.where(own & idle[..., None], 1, moving / exits[..., None])
         parts = inputs.dense(chances, paid / exits)._replace(merged=len(paid))
         return parts, Timing(durations=1 / exits, exponential=True)
@@ -31,26 +33,15 @@ def jump_chain(rates: Any, reward_rates: Any, options: Any) -> tuple[inputs.Part
     moves = successors != rows // paid.shape[1]
     weights, rows, successors = weights[moves], rows[moves], successors[moves]
     totals = (sum_by(x, rows, paid.size) for x in (weights, xp.minimum(weights, 0)))
-    exits, idle = _exit_rates(next(totals), next(totals) < 0, _in_use(paid, options).ravel())
+    exits, idle = _exit_rates(next(totals), next(totals) < 0, inputs.in_use(paid, *flags).ravel())
     pairs = np.arange(paid.size) if is_traced(idle) else np.flatnonzero(idle)
     entries = (
         xp.concatenate([weights / take(exits, rows), take(idle, pairs).astype(weights.dtype)]),
         (np.append(rows, pairs), np.append(successors, pairs // paid.shape[1])),
     )
     exits = exits.reshape(paid.shape)
-    parts = inputs.sparse(entries, paid / exits, options.get("mask"), options.get("terminal"))
+    parts = inputs.sparse(entries, paid / exits, *flags)
     return parts, Timing(durations=1 / exits, exponential=True)
-
-
-def _in_use(paid: Float[Any, "S A"], options: Any) -> Bool[Any, "S A"]:
-    """Options of the wrong shape or type are left for validation to refuse."""
-    used = fetch(paid) != -np.inf
-    for name, size in ("mask", paid.size), ("terminal", len(paid)):
-        if options.get(name) is not None:
-            flags = fetch(inputs.numbers(name, options[name]))
-            if flags.size == size and flags.dtype == bool:
-                used = used & (flags if name == "mask" else ~flags).reshape(len(paid), -1)
-    return used
 
 
 def _exit_rates(

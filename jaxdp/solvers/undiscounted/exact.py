@@ -12,10 +12,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 lazy from scipy import sparse
 
-from jaxdp._internal import varying
 from jaxdp._internal.arrays import unit_roundoff
 from jaxdp._internal.backends import fetch
-from jaxdp._internal.batching import one_by_one
+from jaxdp._internal.batching import in_turn
 from jaxdp._internal.callbacks import call_host, interruptibly
 from jaxdp._internal.compilation import compiled, transforming
 from jaxdp.linear.dense_lu import MAX_DENSE
@@ -96,10 +95,8 @@ def on_the_host[T](
     if not transforming():
         return attempt(mdp, failure, *arguments)
     # In a batch, the elements that need it take turns, so that memory holds one list.
-    alone = one_by_one(
-        lambda needed, *operands: varying.cond(needed, attempt, lambda *x: x[1], *operands)
-    )
-    return alone(needed, mdp, failure, *arguments)
+    step = in_turn(lambda given, failure: attempt(given[0], failure, *given[1:]))
+    return step(needed, (mdp, *arguments), failure)
 
 
 @compiled
