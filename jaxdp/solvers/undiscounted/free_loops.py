@@ -18,7 +18,7 @@ from jaxdp._internal.control import settle
 from jaxdp.model import MDP
 from jaxdp.operators.base import Values
 from jaxdp.solvers.undiscounted.adjacency import graph_of
-from jaxdp.solvers.undiscounted.graph import Components, Labels, Pairs
+from jaxdp.solvers.undiscounted.graph import Components, Labels, Pairs, States
 from jaxdp.transitions import Sparse
 from jaxdp.transitions.risky import ENDED, Risky
 from jaxdp.transitions.table import Table
@@ -51,6 +51,11 @@ class Outcomes(NamedTuple):
         kept &= (self.successors != ENDED) & (self.paid == 0)
         return kept.at[:, -1].set(False) if mdp.transition.reach < 0 else kept
 
+    def taken(self, mdp: Any, wanted: Bool[Array, "SA K"]) -> Bool[Array, "SA K"]:
+        """Those that nature leaves possible, if the player wants some and is paid for no others."""
+        reply = jax.vmap(jax.grad(mdp.transition.measure))
+        return self.cleaned(reply(wanted.astype(mdp.dtype), self.chances)) > 0
+
     def cleaned(self, weights: Float[Array, "SA K"]) -> Float[Array, "SA K"]:
         """Without the weights that only rounding left. A tiny chance of the model's own stays."""
         own, tiny = jax.tree.leaves(self.chances)[0], 8 * unit_roundoff(weights.dtype)
@@ -75,6 +80,22 @@ def free_loops(mdp: MDP, playable: Pairs) -> Components:
     return Components(take(min_by(states, labels, 2 * len(labels)), labels), staying)
 
 
+def kept_from(mdp: MDP, playable: Pairs, goal: States) -> States:
+    """The states in which a nature that harms can keep play from a goal and from ending."""
+
+    def widen(reached: States) -> States:
+        return reached | row_any(playable & fetch(_may_arrive(mdp, reached)))
+
+    return ~settle(widen, goal)
+
+
+@compiled
+def _may_arrive(mdp: Any, goal: States) -> Pairs:
+    outcomes = Outcomes.of(mdp)
+    arrives = (outcomes.successors == ENDED) | take(goal, outcomes.successors.clip(0))
+    return (outcomes.taken(mdp, arrives) & arrives).any(1).reshape(mdp.transition.shape)
+
+
 def moves_freely(mdp: Any) -> Bool[Any, ""]:
     """Whether nature helps, and may move to any state."""
     return mdp.transition.measure.radius > 0 if mdp.transition.reach > 0 else np.False_
@@ -84,8 +105,7 @@ def moves_freely(mdp: Any) -> Bool[Any, ""]:
 def _moves_inside(mdp: Any, pairs: Pairs, labels: Labels) -> tuple[MDP, Pairs]:
     outcomes = Outcomes.of(mdp)
     inside = outcomes.inside(mdp, labels)
-    reply = jax.vmap(jax.grad(mdp.transition.measure))
-    taken = outcomes.cleaned(reply(inside.astype(mdp.dtype), outcomes.chances)) > 0
+    taken = outcomes.taken(mdp, inside)
     staying = pairs & jnp.all(inside | ~taken, 1).reshape(pairs.shape)
     weights = (taken & staying.reshape(-1, 1)).astype(mdp.dtype)
     moves = Sparse(weights, outcomes.successors.clip(0), pairs.shape)

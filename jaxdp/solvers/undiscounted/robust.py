@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdp._internal.arrays import largest, min_by, pytree, row_max, take, unit_roundoff
-from jaxdp._internal.backends import fetch, to_device, xp
+from jaxdp._internal.backends import fetch, is_traced, to_device, xp
 from jaxdp._internal.compilation import compiled, compiled_for
 from jaxdp._internal.scalars import Packed, pack
 from jaxdp.linear import System
@@ -33,7 +33,13 @@ from jaxdp.solvers.result import UNFINISHED, Result, Status
 from jaxdp.solvers.settings import Settings
 from jaxdp.solvers.strategies import StrategyIteration
 from jaxdp.solvers.undiscounted.adjacency import graph_of
-from jaxdp.solvers.undiscounted.free_loops import Outcomes, after_reply, free_loops, moves_freely
+from jaxdp.solvers.undiscounted.free_loops import (
+    Outcomes,
+    after_reply,
+    free_loops,
+    kept_from,
+    moves_freely,
+)
 from jaxdp.solvers.undiscounted.graph import Actions, Components, Pairs, States, first_best
 from jaxdp.transitions import Sparse
 from jaxdp.transitions.risky import ENDED
@@ -158,6 +164,12 @@ def _find(operator: Hard, settings: Settings, plan: Plan) -> tuple[Result, State
     helped, loops = mdp, free
     if not mdp.transition.measure.optimistic:  # type: ignore[attr-defined]
         loops = free_loops(helped := after_reply(mdp, lower.values), graph.playable)
+        unproved = (refused == 0) & (lower.status == Status.PRECISION_LIMIT.value)
+        if is_traced(unproved) or unproved:
+            ends = ends & ~kept_from(mdp, graph.playable, graph.terminal | may_stop | ~unproved)
+            refused = first_that_holds(
+                (refused != 0, refused), (~ends.all(), Status.UNDEFINED_TOTAL)
+            )
     above = _Upper(helped, operator.discount, *to_device((may_stop | loops.members, loops)))
     upper = bound(above, graph.mask, lower.values, InexactPolicyIteration(ladder))
 
