@@ -15,6 +15,7 @@ from jaxdp._internal.backends import either, on_host
 from jaxdp._internal.varying import varying
 
 _FUSED_WIDTH = 32
+_BLOCKS = range(16, _FUSED_WIDTH + 1)
 
 
 def static(**options: Any) -> Any:
@@ -39,8 +40,12 @@ def unit_roundoff(dtype: DTypeLike) -> float:
 
 
 def matmul(a: Float[Any, "..."], b: Float[Any, "..."]) -> Float[Array, "..."]:
-    # GPUs would round products to TF32, which voids the error bound.
-    return a @ b if on_host(a, b) else jnp.matmul(a, b, precision="highest")
+    """At full precision. By default GPUs round products to TF32, which voids the error bound."""
+    if on_host(a, b):
+        return a @ b
+    # On CPU "highest" also fixes the order of a sum, which makes it up to eight times slower.
+    in_full = {"float32": "F32_F32_F32", "float64": "F64_F64_F64"} if on_cpu() else {}
+    return jnp.matmul(a, b, precision=in_full.get(jnp.result_type(a, b).name, "highest"))
 
 
 def take(array: Shaped[Any, "N ..."], index: Int[Any, "..."]) -> Shaped[Array, "..."]:
@@ -127,6 +132,11 @@ def _row_max_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple:
     return (best, columns), (tangent, np.zeros(columns.shape, jax.dtypes.float0))
 
 
+def in_whole_blocks(width: int) -> int:
+    """The least width, from this one on, that `row_sum` reads without slicing its operand."""
+    return min(-(-width // size) * size for size in _BLOCKS) if width > _FUSED_WIDTH else width
+
+
 @jax.custom_jvp
 def _row_sum(table: Float[Array, "... K"]) -> Float[Array, "..."]:
     """Sum the last axis, fused with the gather that feeds it: five times faster on CPU."""
@@ -135,7 +145,7 @@ def _row_sum(table: Float[Array, "... K"]) -> Float[Array, "..."]:
         return table.sum(-1)
     # XLA writes out the operand of any longer sum.
     if width > _FUSED_WIDTH:
-        block = max(range(16, _FUSED_WIDTH + 1), key=lambda size: (width % size == 0, size))
+        block = max(_BLOCKS, key=lambda size: (width % size == 0, size))
         whole = width - width % block
         blocks = _row_sum(table[..., :whole].reshape(*rows, -1, block))
         total = _row_sum(lax.optimization_barrier(blocks))
@@ -191,6 +201,9 @@ def transpose(
     linear: Callable[[Array], Array], like: Float[Array, " S"]
 ) -> Callable[[Array], Float[Array, " S"]]:
     """The transpose of a linear function, which may contain `row_sum`."""
-    return lambda cotangent: jax.vjp(lambda x: varying(linear(x)), varying(jnp.zeros_like(like)))[
-        1
-    ](varying(cotangent))[0]
+
+    def transposed(cotangent: Array) -> Float[Array, " S"]:
+        _, pull_back = jax.vjp(lambda x: varying(linear(x)), varying(jnp.zeros_like(like)))
+        return pull_back(varying(cotangent))[0]
+
+    return transposed
