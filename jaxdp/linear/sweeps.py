@@ -69,13 +69,8 @@ def sweep_while_fast(
         later = target + system.sweep(earlier)
         (squared,) = dots((later - earlier,) * 2)
         halves = (count == 1) & (4**stride * squared < state.squared)
-        return Sweeps(
-            earlier,
-            later,
-            squared,
-            (squared > goal) & (halves | (work < (count - 0.5) * unit)),
-            work,
-        )
+        going = (squared > goal) & (halves | (work < (count - 0.5) * unit))
+        return Sweeps(earlier, later, squared, going, work)
 
     first = Sweeps(jnp.zeros_like(target), target, initial, initial > goal, jnp.zeros(()))
     return loop(lambda state: state.fast, step, first)

@@ -1,7 +1,7 @@
 """Risk measures. Each maps one row's outcomes and their chances to a number."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxdp._internal import varying
-from jaxdp._internal.arrays import fused_reduce, pytree, row_sum, static
+from jaxdp._internal.arrays import extremes, fused_reduce, pytree, row_sum, static
 from jaxdp._internal.backends import to_device, xp
 from jaxdp.model import inputs
 from jaxdp.model.entries import Entries
@@ -52,6 +52,23 @@ class Entropic(Measure):
 
     def __call__(self, values: Row, probabilities: Row) -> Float[Array, ""]:
         return _exponential_mean(jnp.asarray(self.theta, values.dtype), values, probabilities)
+
+    def by_expectation(
+        self, values: Float[Array, " S"], expect: Callable[[Array], Float[Array, " N"]]
+    ) -> tuple[Float[Array, " N"], Bool[Array, ""]]:
+        """Every row's measure from one product, and whether no power may have underflowed."""
+        theta = jnp.asarray(self.theta, values.dtype)
+        low, high = extremes(lax.stop_gradient(values))
+        base, span = jnp.where(theta > 0, high, low), abs(theta) * (high - low)
+        sound = span < -0.75 * np.log(np.finfo(values.dtype).tiny)
+        # Either form then magnifies the product's rounding by under 1.5 times the values' range.
+        narrow, exponents = span < 0.75, jnp.where(sound, theta * (values - base), 0)
+        powers = jnp.exp(exponents)
+        mean = expect(jnp.where(narrow, (values - base) * _exprel(exponents, powers), powers))
+        excess = jnp.where(narrow, theta * mean, 0)
+        # A pair that is not in use may have an empty row.
+        direct = jnp.log(_or_one(mean, narrow | (mean == 0))) / _or_one(theta, narrow)
+        return base + jnp.where(narrow, mean * _log1p_ratio(excess), direct), sound
 
     def rules(self) -> Rules:
         """For the solvers to check."""
@@ -249,17 +266,26 @@ def _exponential_mean(theta: Float[Array, ""], values: Row, chances: Row) -> Flo
     gaps = values - base
     # An outcome that can't happen still has a derivative in its chance.
     exponents = jnp.where(possible | (theta * gaps < 30), theta * gaps, 30)
-    powers, small = jnp.exp(exponents), abs(exponents) < _SMALL
-    series = _series(jnp.where(small, exponents, 0), [1 / math.factorial(n) for n in range(1, 11)])
-    mean = row_sum(
-        chances * gaps * jnp.where(small, series, (powers - 1) / _or_one(exponents, small))
-    )
+    powers = jnp.exp(exponents)
+    mean = row_sum(chances * gaps * _exprel(exponents, powers))
     excess = theta * mean  # E[exp] - 1
-    near, far = abs(excess) < _SMALL / 4, excess < -0.5
-    ratio = jnp.log1p(_or_one(excess, near | far)) / _or_one(excess, near)
-    series = _series(jnp.where(near, -excess, 0), [1 / n for n in range(1, 11)])
+    far = excess < -0.5
     direct = jnp.log(row_sum(chances * powers)) / _or_one(theta, ~far)
-    return base + jnp.where(far, direct, mean * jnp.where(near, series, ratio))
+    return base + jnp.where(far, direct, mean * _log1p_ratio(_or_one(excess, far)))
+
+
+def _exprel(x: Array, power: Array) -> Array:
+    """(exp(x) - 1) / x, given exp(x)."""
+    small = abs(x) < _SMALL
+    series = _series(jnp.where(small, x, 0), [1 / math.factorial(n) for n in range(1, 11)])
+    return jnp.where(small, series, (power - 1) / _or_one(x, small))
+
+
+def _log1p_ratio(x: Array) -> Array:
+    """log(1 + x) / x."""
+    small = abs(x) < _SMALL / 4
+    series = _series(jnp.where(small, -x, 0), [1 / n for n in range(1, 11)])
+    return jnp.where(small, series, jnp.log1p(_or_one(x, small)) / _or_one(x, small))
 
 
 def _series(x: Array, coefficients: list[float]) -> Array:

@@ -31,7 +31,8 @@ def pays(mdp: MDP) -> bool:
     """Whether reading the transitions costs far more than choosing among their rows."""
     width = mdp.transition.row_work() or 0
     wide = width >= max(16, mdp.num_actions) and width * mdp.rewards.size >= 10**6
-    return not mdp.can_end and mdp.num_actions >= 4 and (wide or width >= 256)
+    enough = (wide and mdp.num_actions >= 4) or (width >= 256 and mdp.num_actions >= 2)
+    return enough and not mdp.can_end
 
 
 @pytree

@@ -28,6 +28,9 @@ class Memory(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StrategyIteration(Method):
+    def start(self, operator: Operator) -> Backup:
+        return operator.head_start()
+
     def init(self, operator: Operator, backup: Backup) -> Memory:
         residual, caution = (jnp.array(x, backup.best.dtype) for x in (jnp.inf, 1))
         return Memory(jnp.full_like(backup.policy, -1), residual, caution)

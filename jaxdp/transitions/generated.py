@@ -112,8 +112,7 @@ class Generated(Transition):
         """A chain as a table, if it is small. On CPU a batch holds one such table at a time."""
         if self.shape[1] > 1 or self.shape[0] * self.num_events > _STORED_CHAIN or not on_cpu():
             return self
-        weights, successors = jax.vmap(self._row)(self.pairs[:, 0])
-        return Sparse(self.scale * weights, successors, self.shape)
+        return self.in_a_table()
 
     def _row(self, pair: Int[Array, ""]) -> tuple[Float[Array, " E"], Int[Array, " E"]]:
         weights = self.probabilities(pair).astype(self.dtype)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxdp._internal.arrays import sum_by
+from jaxdp._internal.arrays import in_whole_blocks, sum_by
 from jaxdp._internal.backends import on_host, shareable_zeros
 from jaxdp.transitions.banded import Banded
 from jaxdp.transitions.sparse import Packing, Sparse
@@ -16,6 +16,8 @@ _MAX_BANDS = 32
 _TAIL_COST = 3
 # Adding a block of the tail to its row takes as long as this many entries.
 _BLOCK_COST = 5
+# Rows are made up to this much wider to do without a tail, so that solvers can select among them.
+_MOST_PADDING = 9 / 8
 
 type Weights = Float[Any, " N"]  # NumPy's, or traced
 type Indices = Int[Any, " N"]  # NumPy's
@@ -81,6 +83,8 @@ def _sparse(probabilities: Weights, rows: Indices, successors: Indices, used: np
     # One more column pays while enough rows would use it.
     longer_rows = num_rows - np.cumsum(np.bincount(lengths))
     width = max(1, int(np.count_nonzero(longer_rows * _TAIL_COST >= num_rows)))
+    if (longest := int(lengths.max())) <= width * _MOST_PADDING:
+        width = in_whole_blocks(max(width, longest))
     successors = successors.astype(np.int32, copy=False)
     tail, extra = None, (lengths - width).clip(0)
     if extra.any():

@@ -11,7 +11,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdp._internal.arrays import pytree, row_sum, static, take
+from jaxdp._internal.arrays import matmul, pytree, row_sum, static, take
+from jaxdp._internal.control import when
 from jaxdp.transitions.base import Transition, every_state, highest_possible
 from jaxdp.transitions.blocks import map_blocks
 from jaxdp.transitions.sparse import Sparse
@@ -58,7 +59,14 @@ class Risky(Transition):
         return 1
 
     def expect(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:
-        measured = self._each_row(lambda *row: self.measure(*row[:2]), values)
+        def row_by_row() -> Float[Array, " N"]:
+            return self._each_row(lambda *row: self.measure(*row[:2]), values)
+
+        if self.bonuses is None and hasattr(self.measure, "by_expectation"):
+            measured, sound = self.measure.by_expectation(_with_ended(values), self._mean)
+            measured = when(~sound, row_by_row, measured)
+        else:
+            measured = row_by_row()
         return self._by_pair(measured).reshape(self.size)
 
     def at(self, values: Float[Array, " S"]) -> Sparse:
@@ -87,6 +95,12 @@ class Risky(Transition):
     def restrict(self, policy: Int[Array, " S"]) -> Risky:
         return self.of_pairs(every_state(policy) * self.size[1] + policy)
 
+    def row_work(self) -> int | None:
+        return self._possible.shape[1] if self.table.rows is None else None
+
+    def select_rows(self, actions: Int[Array, " N"], states: Int[Array, " N"]) -> Risky:
+        return self.of_pairs(states * self.size[1] + actions)
+
     def of_pairs(self, pairs: Int[Array, " S"]) -> Risky:
         """The chain in which each state has the row of some pair."""
         table, bonuses, rows = self.table, self.bonuses, self.table.row_of(pairs)
@@ -103,9 +117,13 @@ class Risky(Transition):
     def _by_pair(self, by_row: Array) -> Array:
         return by_row if self.table.rows is None else take(by_row, self.table.rows.ravel())
 
+    def _mean(self, outcomes: Float[Array, " S+1"]) -> Float[Array, " N"]:
+        chances, reached = self.table.probabilities, take(outcomes, self.table.successors + 1)
+        return matmul(chances, reached) if reached.ndim == 1 else row_sum(chances * reached)
+
     def _each_row(self, function: Callable[[Array, Any, Array], Any], values: Array) -> Any:
         table, (count, width) = self.table, self._possible.shape
-        extended = jnp.concatenate([jnp.zeros(1, values.dtype), values])
+        extended = _with_ended(values)
         absent = np.zeros(len(values), bool) if self.absent is None else self.absent
         appeal = jnp.where(absent, -np.inf, self.reach * lax.stop_gradient(values))
         furthest = appeal.argmax().astype(np.int32)
@@ -129,3 +147,7 @@ class Risky(Transition):
             return function(lax.optimization_barrier(outcomes), chances, successors)
 
         return map_blocks(one, lax.iota(np.int32, count), width, max(2**19, len(values)))
+
+
+def _with_ended(values: Float[Array, " S"]) -> Float[Array, " S+1"]:
+    return jnp.concatenate([jnp.zeros(1, values.dtype), values])

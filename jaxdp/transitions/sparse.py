@@ -9,11 +9,12 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
-from jaxdp._internal.arrays import pytree, row_sum, static, take
+from jaxdp._internal.arrays import in_whole_blocks, pytree, row_sum, static, take
 from jaxdp._internal.backends import on_host, xp
 from jaxdp.transitions.base import (
     Sampler,
     Score,
+    Transition,
     every_state,
     highest_possible,
     probabilities_or_nan,
@@ -21,6 +22,7 @@ from jaxdp.transitions.base import (
 )
 from jaxdp.transitions.categorical import NARROW, Categorical, Chance, RaggedCategorical, draw
 from jaxdp.transitions.listed import Listed
+from jaxdp.transitions.selected import WIDE, Selected
 from jaxdp.transitions.table import Table, require_room
 from jaxdp.transitions.tail import Tail
 
@@ -73,11 +75,8 @@ class Sparse(Listed):
         return best, jax.ops.segment_min(actions, states, num_states, indices_are_sorted=True)
 
     def highest(self, labels: Int[Array, " S"]) -> Int[Array, "S A"]:
-        highest, tail = (
-            highest_possible(self.probabilities, take(labels, self.successors)),
-            self.tail,
-        )
-        if tail is not None:
+        highest = highest_possible(self.probabilities, take(labels, self.successors))
+        if (tail := self.tail) is not None:
             possible = highest_possible(tail.probabilities, take(labels, tail.successors))
             highest = highest.at[tail.rows].max(possible)
         return self._unpack(highest)
@@ -92,13 +91,18 @@ class Sparse(Listed):
     def row_work(self) -> int | None:
         return None if self.tail or self.packing else self.successors.shape[1]
 
-    def select_rows(self, actions: Int[Array, " N"], states: Int[Array, " N"]) -> Sparse:
-        """It leaves the tail out."""
+    def select_rows(self, actions: Int[Array, " N"], states: Int[Array, " N"]) -> Transition:
         rows = self._row(states, actions)
+        if WIDE <= (width := self.successors.shape[1]) == in_whole_blocks(width):
+            return Selected(self.probabilities, self.successors, rows)
+        return self._copy(rows)
+
+    def _copy(self, rows: Int[Array, " N"]) -> Sparse:
+        """It leaves the tail out."""
         return Sparse(take(self.probabilities, rows), take(self.successors, rows), (len(rows), 1))
 
     def restrict(self, policy: Int[Array, " S"]) -> Sparse:
-        chain = self.select_rows(policy, every_state(policy))
+        chain = self._copy(self._row(every_state(policy), policy))
         if self.tail is None:
             return chain
         states = self._pair(self.tail.rows) // self.size[1]
@@ -108,18 +112,13 @@ class Sparse(Listed):
     def block(self, states: Int[np.ndarray, "N M"], number: int) -> Sparse:
         """Packed rows become a tail, which takes no room for the pairs that are forbidden."""
         rows = self._row(states[..., None], np.arange(self.size[1])).reshape(len(states), -1)  # type: ignore[arg-type]
-        shape, tail, head = (
-            (states.shape[1], self.size[1]),
-            self.tail,
-            (self.probabilities, self.successors),
-        )
+        tail, head = self.tail, (self.probabilities, self.successors)
         if self.packing is not None:
             tail = Tail(head[0][:-1], every_state(head[1][:-1]), head[1][:-1]).joined(tail)
             head = 0 * head[0][:, :1], head[1][:, :1]
         probabilities, successors = (take(x, rows[number]) for x in head)
-        return Sparse(
-            probabilities, successors, shape, tail and tail.of_rows(np.asarray(rows), number)
-        )
+        tail = tail and tail.of_rows(np.asarray(rows), number)
+        return Sparse(probabilities, successors, (states.shape[1], self.size[1]), tail)
 
     def mix(self, policy: Float[Array, "S A"]) -> Sparse:
         weighted = self._reweight(lambda weights, pairs: weights * take(policy.ravel(), pairs))

@@ -9,6 +9,7 @@ import pytest
 
 import jaxdp
 from jaxdp import MDP, SolveError, Status, envs, risk
+from jaxdp.operators.risk import with_risk
 from tests import risk_reference as reference
 from tests.reference import differences, quick_jit, random_rows
 from tests.risk_reference import river
@@ -330,8 +331,10 @@ def test_a_cost_that_nature_can_prolong_for_ever_is_no_number():
     rows = np.array([[[0.5, 0.5]], [[0.0, 1.0]]])
     mdp = MDP.from_dense(rows, -np.ones((2, 1)), terminal=np.array([False, True]))
     assert jaxdp.solve(mdp, 1.0, risk=risk.L1(0.5)).values[0] == pytest.approx(-4)
-    with pytest.raises(SolveError):
+    with pytest.raises(SolveError, match=r"go on for ever.*see state 0"):
         jaxdp.solve(mdp, 1.0, risk=risk.L1(1.0))
+    statuses = jax.vmap(lambda x: jaxdp.solve(mdp, 1.0, risk=risk.L1(x), throw=False).status)
+    assert statuses(np.array([0.5, 1.0])).tolist() == [0, jaxdp.Status.UNDEFINED_TOTAL]
 
 
 @pytest.mark.slow
@@ -377,3 +380,22 @@ def test_nature_can_not_move_to_padding(tmp_path):
     result = jaxdp.solve_finite(stages, 3, risk=doubt)
     np.testing.assert_allclose(result.values[0], 3)
     np.testing.assert_allclose(jaxdp.evaluate_finite(stages, result, 3, risk=doubt).values[0], 3)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_one_product_gives_the_entropic_measure_within_the_models_rounding(dtype):
+    rng = np.random.default_rng(0)
+    rows = rng.dirichlet(np.full(12, 0.05), (12, 2)).astype(dtype)
+    mdp = MDP.from_dense(rows, np.zeros((12, 2), dtype))
+    exact = np.asarray(mdp.transition.dense(), np.longdouble)
+    exact /= exact.sum(-1, keepdims=True)
+    expect = jax.jit(lambda model, values: model.transition.expect(values))
+    for theta in -1e4, -200, -20, -0.4, -0.37, -1e-9, 0.3, 0.5, 30, 1e3:
+        values = rng.permutation(np.linspace(-1, 1, 12)).astype(dtype)
+        model = with_risk(mdp, risk.Entropic(theta))
+        exponents = np.where(exact > 0, theta * np.longdouble(values), -np.inf)
+        top = exponents.max(-1, keepdims=True)
+        near = np.log1p((exact * np.expm1(exponents - top)).sum(-1, keepdims=True).clip(-0.9))
+        far = np.log((exact * np.exp(exponents - top)).sum(-1, keepdims=True))
+        truth = (top + (near if abs(theta) < 1 else far))[..., 0] / theta
+        assert abs(np.asarray(expect(model, values)) - truth).max() <= float(model.rounding.rows)

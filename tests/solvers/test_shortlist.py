@@ -7,7 +7,9 @@ from scipy import sparse
 
 import jaxdp
 from jaxdp.operators import shortlist
+from jaxdp.transitions.selected import Selected
 from tests.reference import Case, policy_iteration, random_rows
+from tests.risk_reference import iterated
 
 SIZE, ACTIONS = 256, 4
 every_model = pytest.mark.parametrize(
@@ -153,3 +155,33 @@ def test_a_large_sparse_model(prize):
     assert abs(result.values - q[0].max(1)).max() <= result.error_bound + 1e-12
     assert (result.iterations == 1) == (prize == 0)
     check_stages(jaxdp.solve_finite(mdp, 40, 0.8), q[-40:])
+
+
+@pytest.mark.parametrize("actions", [2, 4])
+@pytest.mark.first_is_quick
+def test_wide_rows_of_nearly_one_length_are_read_in_place(actions):
+    rng, size = np.random.default_rng(actions), 800
+    rows = rng.random((size * actions, size)) * (rng.random((size * actions, size)) < 0.7)
+    rows, rewards = rows / rows.sum(1, keepdims=True), rng.random((size, actions))
+    mdp = jaxdp.MDP.from_sparse(sparse.csr_array(rows), rewards)
+    assert isinstance(mdp.transition.select_rows(*np.zeros((2, 1), int)), Selected)
+    result = jaxdp.solve(mdp, 0.99)
+    truth = policy_iteration(rows.reshape(size, actions, size), rewards, 0.99)[0]
+    assert abs(result.values - truth).max() <= result.error_bound + 1e-11 <= 1e-6
+    assert result.iterations == 1
+
+
+@pytest.mark.parametrize("name", ["fast mixing", "slow mixing", "hidden prize"])
+@pytest.mark.slow
+def test_actions_are_ruled_out_under_a_risk_measure(name):
+    rows, rewards = model(name)
+    mdp, measure = Case(rows, rewards).build(), jaxdp.risk.Entropic(-2.0)
+
+    def backup(values):
+        return rewards - 0.8 * np.log(rows @ np.exp(-2 * values)) / 2
+
+    result, truth = jaxdp.solve(mdp, 0.8, risk=measure), iterated(backup, SIZE, 0.8)
+    assert abs(result.values - truth).max() <= result.error_bound + 1e-13 <= 1e-6
+    assert result.iterations == 1 or name != "fast mixing"
+    stages = jaxdp.solve_finite(mdp, 200, 0.8, risk=measure)
+    assert abs(stages.values[0] - truth).max() <= stages.error_bound + 1e-13
