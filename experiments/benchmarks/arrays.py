@@ -129,7 +129,7 @@ def evaluate(
 
 
 def iterated_values(
-    backup: Callable[[np.ndarray], np.ndarray], size: int, discount: float
+    backup: Callable[[np.ndarray], np.ndarray], size: int, discount: float, error: float = _TIGHT
 ) -> np.ndarray:
     """Value iteration with span bounds, for models too large to factorise. At 1, the gain."""
     values = np.zeros(size)
@@ -137,7 +137,7 @@ def iterated_values(
     while True:
         improved = backup(values)
         low, high = np.min(improved - values), np.max(improved - values)
-        if weight * (high - low) < 2 * _TIGHT:
+        if weight * (high - low) < 2 * error:
             return weight * (low + high) / 2 + (improved if discount < 1 else 0)
         values = improved - improved[0]
 

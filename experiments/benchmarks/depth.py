@@ -51,6 +51,7 @@ def _workloads(seed: int) -> Iterator[Workload]:
     yield solved("dense-0.9", dense, 0.9)
     yield solved("dense-discounts", dense, np.linspace(0.5, 0.99, 256))
     yield solved("sparse", sides.as_mdp(arrays.sparse_random(100_000, 5, 20, seed)), 0.99)
+    yield solved("wide", sides.as_mdp(arrays.sparse_random(5000, 5, 600, seed)), 0.99)
     yield solved("grid-0.99", sides.as_mdp(arrays.grid(300, seed)), 0.99)
     yield solved("savings", envs.optimal_savings(), 0.98)
     yield averaged("hendrix", envs.hendrix(2, (7, 3), (14, 6)))

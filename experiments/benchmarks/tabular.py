@@ -14,15 +14,17 @@ _ours = functools.partial(sides.ours, sides.as_mdp, "solve")
 
 def rows(seed: int, quick: bool) -> Iterator[Row]:
     yield from _dense(seed, quick)
-    states = 1000 if quick else 100_000
-    yield Row(
-        "sparse",
-        f"random sparse, {states:,} × 5, 20 successors, discount 0.99",
-        [_ours(0.99), sides.quantecon(given, 0.99, (5, 3, 10)), sides.mdpsolver(given, 0.99)],
-        lambda model: arrays.mixed_values(model, 0.99),
-        lambda: arrays.sparse_random(states, 5, 20, seed),
-        target=2.5,
-    )
+    for name, states, width, target in ("sparse", 100_000, 20, 2.5), ("wide", 5000, 600, 2):
+        states = 1000 if quick else states
+        peers = sides.quantecon(given, 0.99, (5, 3, 10, 2)), sides.mdpsolver(given, 0.99)
+        yield Row(
+            name,
+            f"random sparse, {states:,} × 5, {width} successors, discount 0.99",
+            [_ours(0.99), *peers],
+            lambda model: arrays.mixed_values(model, 0.99),
+            functools.partial(arrays.sparse_random, states, 5, width, seed),
+            target=target,
+        )
     side = 20 if quick else 300
     for discount in 0.99, 0.999:
         yield Row(

@@ -32,6 +32,13 @@ _FUNCTIONS = [
     "occupancy",
     "stationary_distribution",
     "simulate",
+    "evaluate_finite",
+    "evaluate_average",
+    "distribution",
+    "discounts",
+    "entropic",
+    "cvar",
+    "budget",
 ]
 _INTERFACES = "jit", "vmap", "sweep", "grad", "command"
 _DISCOUNTS = 0.5, 0.95, 0.999999
@@ -79,7 +86,7 @@ def _best_rival(cell: Cell, answer: Any, timings: list[peers.Timing]) -> peers.T
     return min(finished or right, key=lambda timing: timing.seconds, default=None)
 
 
-def _measure(cells: list[Cell], seed: int, limit: float) -> dict[Any, str]:
+def _measure(cells: list[Cell], seed: int, limit: float) -> dict[Any, Any]:
     # The peers go first, since a process that has started JAX must not fork.
     peers.warm_up()
     timings = {
@@ -91,7 +98,7 @@ def _measure(cells: list[Cell], seed: int, limit: float) -> dict[Any, str]:
 
     from .ours import call_through
 
-    found: dict[Any, str] = {}
+    found: dict[Any, Any] = {}
     rivals: dict[Any, peers.Timing | None] = {}
     for model, own in _models(cells, seed):
         mdp, building = timed(model.build)
@@ -110,13 +117,28 @@ def _measure(cells: list[Cell], seed: int, limit: float) -> dict[Any, str]:
             if cell.interface not in ("grad", "command") and (rival := rivals.get(cell[:4])):
                 found[cell] += f" ({'>' * (rival.answer is None)}{rival.seconds / seconds:,.1f}×)"
                 found[cell[:4], "peer"] = rival.name
+                found[cell, "ratio"] = rival.seconds / seconds
             notes = (found.get((cell[:4], part), "") for part in ("peer", "first"))
             print(*cell, found[cell], *notes, sep=" | ", file=sys.stderr)
         jax.clear_caches()
     return found
 
 
-def _tables(cells: list[Cell], found: dict[Any, str]) -> Iterator[str]:
+def _summary(cells: list[Cell], found: dict[Any, Any]) -> Iterator[str]:
+    """Of the cells that have a peer, and 1,000 states or more."""
+    ratios = {x: found[x, "ratio"] for x in cells if x.size != "small" and (x, "ratio") in found}
+    yield from header("function, cells, at 2× or more, slower, median, worst, where")
+    for function in dict.fromkeys(cell.function for cell in ratios):
+        own = {cell: ratio for cell, ratio in ratios.items() if cell.function == function}
+        worst, every = min(own, key=own.__getitem__), np.array(list(own.values()))
+        counts = len(own), sum(every >= 2), sum(every < 1)
+        spread = f"{np.median(every):,.1f}×", f"{own[worst]:.2g}×"
+        where = f"{worst.model}, {worst.size}, {worst.interface}"
+        yield line([function, *map(str, counts), *spread, where])
+    yield ""
+
+
+def _tables(cells: list[Cell], found: dict[Any, Any]) -> Iterator[str]:
     def table(names: str, keys: Any, entries: Callable[..., list[Any]]) -> Iterator[str]:
         yield from header(names)
         for key in dict.fromkeys(keys):
@@ -128,6 +150,7 @@ def _tables(cells: list[Cell], found: dict[Any, str]) -> Iterator[str]:
         sizes = [Cell(function, model, size, discount, "eager") for size in SIZES]
         return [*sizes, (medium, "peer"), (medium, "first")]
 
+    yield from _summary(cells, found)
     sizes, kinds = ", ".join(SIZES), [cell for cell in cells if cell.model in KINDS]
     kinds.sort(key=lambda cell: _FUNCTIONS.index(cell.function))
     columns = f"{sizes}, peer at medium, first call at medium"

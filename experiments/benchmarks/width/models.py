@@ -31,9 +31,9 @@ def _random(actions: int, successors: int, states: int, seed: int) -> Model:
     return _plain(arrays.sparse_random(states, actions, successors, seed))
 
 
-def _banded(states: int, seed: int) -> Model:
+def _banded(states: int, seed: int, side: int | None = None) -> Model:
     """A torus, on which a move may slip to either side."""
-    side = round(states**0.5)
+    side = side or round(states**0.5)
     moves = np.array([1, side, -1, -side])[(np.arange(4)[:, None] + [0, 1, 3]) % 4]
     successors = (np.arange(states)[:, None, None] + moves) % states
     rewards = np.random.default_rng(seed).random((states, 4))
@@ -129,6 +129,7 @@ SHAPES: dict[str, tuple[Callable[[int, int], Model], tuple[int, ...]]] = {
     "1 successor": (functools.partial(_random, 4, 1), (100, 3000, 100_000)),
     "1,000 successors": (functools.partial(_random, 2, 1000), (100, 2000, 10_000)),
     "deterministic chain": (_chain, (100, 3000, 20_000)),
+    "far offsets": (lambda states, seed: _banded(states, seed, states // 4), (100, 3000, 20_000)),
     "queue": (_queue, (100, 3000, 100_000)),
     "uneven rows": (_uneven, (100, 3000, 30_000)),
     "float32": (_float32, (100, 3000, 100_000)),

@@ -13,12 +13,13 @@ import numpy as np
 
 import jaxdp
 
+from .by_hand import LEVEL, THETA
 from .models import Model
-from .peers import EPISODES, HORIZON, STEPS, as_episodic, first_actions
+from .peers import EPISODES, HORIZON, STEPS, as_episodic, costs_of, first_actions, step_discounts
 
 BATCH = 16
 
-# Each takes a model, a policy and a number: the discount, or else None or a scale for the rewards.
+# Each takes a model, an array such as a policy, and a number: the discount, or None or a scale.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "solve": lambda mdp, _, x: jaxdp.solve(mdp, x).values,
     "evaluate": lambda mdp, policy, x: jaxdp.evaluate(mdp, policy, x).values,
@@ -31,23 +32,49 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "stationary_distribution": lambda mdp, policy, x: jaxdp.stationary_distribution(
         _scaled(mdp, x), policy
     ),
+    "evaluate_finite": lambda mdp, policy, x: jaxdp.evaluate_finite(mdp, policy, HORIZON, x).values,
+    "evaluate_average": lambda mdp, policy, x: jaxdp.evaluate_average(_scaled(mdp, x), policy).gain,
+    "distribution": lambda mdp, policy, x: jaxdp.distribution(
+        mdp, policy, _start(mdp, x), horizon=HORIZON
+    ),
+    "discounts": lambda mdp, _, x: jaxdp.solve(mdp, x).values,
+    "entropic": lambda mdp, _, x: jaxdp.solve(mdp, x, risk=jaxdp.risk.Entropic(THETA)).values,
+    "cvar": lambda mdp, _, x: jaxdp.solve(mdp, x, risk=jaxdp.risk.CVaR(LEVEL)).values,
+    "budget": lambda mdp, costs, x: (
+        jaxdp.solve_constrained(mdp, x, costs[None], np.ones(1) / (1 - x)).value
+    ),
     "simulate": lambda mdp, policy, x: (
         jaxdp.simulate(mdp, policy, x, episodes=EPISODES, max_steps=STEPS, seed=_seed(x)).returns
     ),
 }
-_UNDISCOUNTED = "total reward", "solve_average", "stationary_distribution"
+_UNDISCOUNTED = (
+    "total reward",
+    "solve_average",
+    "stationary_distribution",
+    "evaluate_average",
+    "distribution",
+)
 _FLAGS = {
     "solve": [],
     "solve_soft": ["--temperature", "0.1"],
     "solve_finite": ["--horizon", str(HORIZON)],
     "total reward": ["--discount", "1"],
     "solve_average": ["--average"],
+    "discounts": [],
+    "entropic": ["--risk", f"entropic={THETA}"],
+    "cvar": ["--risk", f"cvar={LEVEL}"],
 }
 
 
 def _seed(discount: Any) -> Any:
     """With one seed, a batch of discounts would share its episodes."""
     return (discount * np.float64(1e9)).astype(int)
+
+
+def _start(mdp: jaxdp.MDP, share: Any) -> Any:
+    """Even, or with this share spread evenly and the rest in state 0."""
+    even = np.full(mdp.num_states, 1 / mdp.num_states)
+    return even if share is None else share * even + (1 - share) * (np.arange(len(even)) == 0)
 
 
 def _scaled(mdp: jaxdp.MDP, factor: Any) -> jaxdp.MDP:
@@ -62,6 +89,10 @@ def call_through(
     if name == "total reward":
         rewards, terminal = as_episodic(model.arrays)
         mdp = mdp.replace(rewards=rewards, terminal=terminal)
+    if name == "discounts":
+        mdp = mdp.replace(discounts=step_discounts(model.arrays))
+    if name == "budget":
+        policy = costs_of(model.arrays)
     if name == "q_values":
         policy = jax.device_put(policy.astype(float))  # which serves as the values
     one = None if name in _UNDISCOUNTED else discount

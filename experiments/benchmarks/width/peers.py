@@ -14,6 +14,7 @@ from .. import arrays, sides
 from ..arrays import Arrays
 from ..protocol import ACCURACY, MDPSOLVER_PYTHON, Job
 from ..worker import timed, warm_time
+from . import by_hand
 
 HORIZON, EPISODES, STEPS = 50, 1000, 100
 _DENSE_CHAINS = 3000  # states; QuantEcon's stationary distribution expands a sparse chain
@@ -32,6 +33,15 @@ def first_actions(model: Arrays) -> np.ndarray:
 def as_episodic(model: Arrays) -> tuple[np.ndarray, np.ndarray]:
     """Rewards that are all costs, and the terminal states: about one in a hundred."""
     return model.rewards - 1.1, np.arange(len(model.rewards)) % 97 == 0
+
+
+def step_discounts(model: Arrays) -> np.ndarray:
+    return 1 - 0.01 * (np.arange(len(model.rewards)) % 5)
+
+
+def costs_of(model: Arrays) -> np.ndarray:
+    """They rise with the rewards, so that a budget of 1 a step binds."""
+    return model.rewards + np.roll(model.rewards, 1, 0)
 
 
 def _jobs(name: str, model: Arrays, discount: float) -> Iterator[tuple[str, Callable[[], Job]]]:
@@ -55,6 +65,34 @@ def _jobs(name: str, model: Arrays, discount: float) -> Iterator[tuple[str, Call
             steps = (10, 4, 30, 100) + (None,) * (name == "solve")
             for setting, method in sides.ddp_methods(steps, accuracy).items():
                 yield f"QuantEcon {setting}", job(ddp, method)
+        case "discounts":
+            ended = by_hand.with_ending(model, step_discounts(model))
+            ddp = functools.partial(sides.as_ddp, ended, discount)
+            for setting, method in sides.ddp_methods((30, 10, 100, None), accuracy).items():
+                yield f"QuantEcon {setting}", job(ddp, lambda ddp, how=method: how(ddp)[:-1])
+        case "entropic" | "cvar":
+            solve = functools.partial(by_hand.relative_values, discount=discount)
+            make = functools.partial(getattr(by_hand, name), model)
+            yield "NumPy", job(make, lambda expect: solve(expect, model.rewards))
+        case "budget":
+            problem = model, costs_of(model), 1 / (1 - discount), discount
+            make = functools.partial(by_hand.linear_program, *problem)
+            for method in "highs-ipm", "highs-ds":
+                yield method, job(make, lambda solve, method=method: solve(method))
+        case "evaluate_finite":
+            chain, rewards = model.chain(policy)
+            backups = (lambda x: rewards + discount * (chain @ x)), 0 * rewards, HORIZON
+            yield "SciPy", lambda: Job(lambda: by_hand.stages(*backups)[::-1])
+        case "evaluate_average":
+            chain, rewards = model.chain(policy)
+            yield (
+                "SciPy",
+                lambda: Job(lambda: by_hand.relative_values(chain.dot, rewards[:, None], 1)),
+            )
+        case "distribution":
+            chain, rewards = model.chain(policy)
+            moves = chain.T.dot, np.full(len(rewards), 1 / len(rewards)), HORIZON
+            yield "SciPy", lambda: Job(lambda: by_hand.stages(*moves))
         case "solve_finite":
             yield "QuantEcon", job(ddp, lambda ddp: backward_induction(ddp, HORIZON)[0])
         case "total reward":
