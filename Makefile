@@ -9,7 +9,7 @@ ROUNDING := tests/solvers/test_bounds.py tests/linear/test_rungs.py
 WHICH := import sys, zlib; print(zlib.crc32((sys.version + sys.base_prefix).encode()))
 VENV := .venv/.python-$(shell $(PYTHON) -c '$(WHICH)')
 
-.PHONY: demo test test-all lint benchmark gpu
+.PHONY: demo test test-all lint docs benchmark gpu
 
 demo: .venv/.product
 	mkdir -p out
@@ -25,6 +25,14 @@ lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Strict mode fails on a broken link. A faulty docstring only prints, so that is checked too.
+docs: export PYTHONPATH = docs/extensions
+docs: .venv/.docs
+	mkdir -p out
+	$(BIN)/zensical build --clean >out/docs.log 2>&1 || { cat out/docs.log; exit 1; }
+	@! grep -v -E '^(Build (started|finished)|No issues found)' out/docs.log
+	@echo "the manual is in site/"
 
 benchmark: .venv/.peers .venv/mdpsolver/.ready
 	$(BIN)/python -m experiments.benchmarks
@@ -45,7 +53,7 @@ $(VENV):
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/.test .venv/.lint .venv/.peers .venv/.cuda: .venv/.%: pyproject.toml $(VENV)
+.venv/.test .venv/.lint .venv/.docs .venv/.peers .venv/.cuda: .venv/.%: pyproject.toml $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@
 

@@ -15,6 +15,7 @@ import jaxdp
 from jaxdp import bellman, display, envs, risk
 from jaxdp.model import Space
 from jaxdp.model.mdp import Options
+from jaxdp.solvers.result import History
 
 ROOT = Path(__file__).resolve().parents[1]
 SITE = tomllib.loads((ROOT / "zensical.toml").read_text("utf-8"))["project"]
@@ -28,7 +29,11 @@ EXPORTS = {
     for name in module.__all__
     if not inspect.ismodule(getattr(module, name))
 }
-TYPES = {"jaxdp.model.Space": Space, "jaxdp.model.mdp.Options": Options}
+TYPES = {
+    "jaxdp.model.Space": Space,
+    "jaxdp.model.mdp.Options": Options,
+    "jaxdp.solvers.result.History": History,
+}
 METHODS = {
     f"{path}.{name}": getattr(owner, name)
     for path, owner in (EXPORTS | TYPES).items()
@@ -53,3 +58,9 @@ def test_every_example_prints_what_it_says(subtests, tmp_path, monkeypatch):
             runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.NORMALIZE_WHITESPACE)
             assert not runner.run(test, out=report.append).failed, "".join(report)
     pyplot.close("all")
+
+
+def test_the_reference_lists_every_public_name():
+    pages = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/reference/*.md"))
+    listed = {"jaxdp." + name for name in re.findall(r"^::: (?:jaxdp\.)?(\S+)", pages, re.M)}
+    assert (EXPORTS | TYPES).keys() - listed == set()

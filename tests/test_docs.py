@@ -42,3 +42,10 @@ def test_commands_run(command, tmp_path, monkeypatch, capsys):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\(([^)#:]+)[#)]", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_gallery_shows_every_experiment():
+    gallery = (ROOT / "docs/gallery.md").read_text("utf-8")
+    scripts = {path.stem for path in ROOT.glob("experiments/[!_]*.py")}
+    assert set(re.findall(r"^python experiments/(\w+)\.py", gallery, re.M)) == scripts
+    assert set(re.findall(r"\(images/(\w+)\.png\)", gallery)) == scripts
