@@ -69,3 +69,10 @@ def test_the_command_keeps_its_programs_in_the_users_cache(tmp_path):
         subprocess.run(command, env=environment, check=True, capture_output=True)
         kept.append({path: path.stat().st_mtime_ns for path in tmp_path.rglob("*-cache")})
     assert kept[0] and kept[0] == kept[1]
+
+
+def test_a_table_that_passes_through_a_compiled_function_is_not_copied():
+    table = jax.device_put(np.arange(6.0).reshape(2, 3))
+    doubled, same = compilation.compiled(lambda x, kept: (2 * x, {"kept": kept}))(table + 1, table)
+    assert same["kept"] is table
+    np.testing.assert_array_equal(doubled, 2 * np.arange(1, 7).reshape(2, 3))

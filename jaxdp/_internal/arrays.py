@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jaxdp._internal.backends import either, on_host
+from jaxdp._internal.backends import either, is_traced, on_host
 from jaxdp._internal.varying import varying
 
 _FUSED_WIDTH = 32
@@ -53,6 +53,15 @@ def take(array: Shaped[Any, "N ..."], index: Int[Any, "..."]) -> Shaped[Array, "
     if on_host(array, index):
         return array[index]
     return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def reshaped(array: Shaped[Any, "..."], *shape: int) -> Shaped[Array, "..."]:
+    """Outside a trace JAX would copy the array, where on CPU NumPy can share its memory."""
+    if on_host(array) or is_traced(array) or [x.platform for x in array.devices()] != ["cpu"]:
+        return array.reshape(shape)
+    return jax.device_put(
+        np.asarray(array).reshape(shape), array.device if array.committed else None
+    )
 
 
 def take_actions(

@@ -1,11 +1,14 @@
 """`jax.jit` for a library: quick to compile, and with a limit on what it keeps compiled."""
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 # JAX ignores these inside a caller's `jit`, and only XLA's compiler for CPUs reads them.
@@ -57,6 +60,33 @@ class _Cache:
 _cache = _Cache()
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Sharing:
+    """A result that holds tables of the arguments, such as a model's, which `jit` would copy."""
+
+    own: list[Any]
+    places: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def if_any(cls, result: Any, arguments: Any) -> Any:
+        given = enumerate(jax.tree.leaves(arguments))
+        tables = {id(x): place for place, x in given if getattr(x, "ndim", 0) > 1}
+        leaves, structure = jax.tree.flatten(result)
+        own = [x for x in leaves if id(x) not in tables]
+        places = tuple(tables.get(id(x)) for x in leaves)
+        return result if len(own) == len(leaves) else cls(own, places, structure)
+
+    def whole(self, arguments: Any) -> Any:
+        given, own = jax.tree.leaves(arguments), iter(self.own)
+        leaves = (next(own) if place is None else given[place] for place in self.places)
+        # NumPy's arrays may change later.
+        return self.structure.unflatten(
+            jnp.array(x) if isinstance(x, np.ndarray) else x for x in leaves
+        )
+
+
 def compiled[**P, T](
     function: Callable[P, T], *static: str, options: Mapping[str, Any] = OPTIONS
 ) -> Callable[P, T]:
@@ -65,7 +95,7 @@ def compiled[**P, T](
     @functools.wraps(function)
     def trace(*args: P.args, **kwargs: P.kwargs) -> T:
         _cache.traced.append(jitted)
-        return function(*args, **kwargs)
+        return _Sharing.if_any(function(*args, **kwargs), (args, kwargs))
 
     jitted = jax.jit(trace, static_argnames=static, compiler_options=dict(options))
 
@@ -73,7 +103,8 @@ def compiled[**P, T](
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if len(_cache.traced) > MAX_TRACES and not transforming():
             _cache.clear()
-        return jitted(*args, **kwargs)
+        result = jitted(*args, **kwargs)
+        return result.whole((args, kwargs)) if isinstance(result, _Sharing) else result
 
     return call
 

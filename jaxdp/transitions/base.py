@@ -14,7 +14,15 @@ from jaxtyping import Array, Bool, Float, Int
 lazy from scipy.sparse import csr_array
 
 from jaxdp._internal import varying
-from jaxdp._internal.arrays import matmul, pytree, row_max, row_sum, take_columns, transpose
+from jaxdp._internal.arrays import (
+    matmul,
+    pytree,
+    reshaped,
+    row_max,
+    row_sum,
+    take_columns,
+    transpose,
+)
 from jaxdp._internal.backends import on_host, shareable_zeros, xp
 from jaxdp.transitions.blocks import map_blocks
 from jaxdp.transitions.categorical import Chance, draw
@@ -103,7 +111,7 @@ class Transition(abc.ABC):
     def rows_at_one_width(self) -> Table:
         size, actions = self.shape
         require_room(size * actions, size)
-        return Table(self.dense().reshape(-1, size), every_successor(size))
+        return Table(reshaped(self.dense(), -1, size), every_successor(size))
 
     def dense(self) -> Float[Array, "S A S"]:
         return jnp.moveaxis(self.probabilities_of(lax.iota(np.int32, self.shape[0])), 0, 2)

@@ -1,13 +1,15 @@
 """Turn a uniform number into an index, in proportion to weights and never one of weight 0."""
 
 import itertools
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxdp._internal import varying
-from jaxdp._internal.arrays import pytree, take
+from jaxdp._internal.arrays import pytree, row_sum, take
 
 # Uniform in [0, 1).
 type Chance = Float[Array, ""]
@@ -18,18 +20,27 @@ NARROW = 16
 
 @pytree
 class Categorical:
-    """Rows of weights that serve many draws, as their running totals."""
+    """Rows of weights that serve many draws, as running totals: for a wide row, of its blocks."""
 
-    totals: Float[Array, "N K"]
+    totals: Float[Array, "N B"]
+    wide: Float[Array, "N K"] | None = None
 
     @classmethod
     def of(cls, weights: Float[Array, "... K"]) -> Categorical:
         weights = weights.reshape(-1, weights.shape[-1])
+        wide = weights if weights.shape[1] > NARROW**2 else None
+        if wide is not None:
+            rows, blocks = jnp.indices((len(wide), -(-wide.shape[1] // NARROW)), np.int32)
+            weights = row_sum(_block(wide, rows[..., None], blocks[..., None]).astype(float))
         totals = jnp.cumsum(weights, 1, float)
         if totals.dtype == jnp.float64:
-            return cls(totals)
+            return cls(totals, wide)
         # Summed in blocks, a weight of 0 could get a rounding's worth of probability.
-        return cls(lax.cummax(jnp.where(weights > 0, totals, 0), 1))
+        return cls(lax.cummax(jnp.where(weights > 0, totals, 0), 1), wide)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.totals if self.wide is None else self.wide).shape
 
     def draw(self, chance: Chance, row: Int[Array, ""] | int = 0) -> Int[Array, ""]:
         totals, count = self.totals.ravel(), self.totals.shape[1]
@@ -38,7 +49,24 @@ class Categorical:
         while half := count // 2:
             place += jnp.where(take(totals, place + half - 1) <= threshold, half, 0)
             count -= half
-        return (place - first).astype(jnp.int32)
+        found = (place - first).astype(jnp.int32)
+        if self.wide is None:
+            return found
+        before = jnp.where(found > 0, take(totals, jnp.maximum(place - 1, 0)), 0)
+        within = (threshold - before) / (take(totals, place) - before)
+        # XLA would otherwise repeat the search for each weight.
+        within, found = lax.optimization_barrier((within, found))
+        return NARROW * found + draw(
+            within, lax.optimization_barrier(_block(self.wide, row, found))
+        )
+
+
+def _block(weights: Float[Array, "N K"], row: Any, block: Any) -> Float[Array, "... W"]:
+    columns, last = NARROW * block + lax.iota(np.int32, NARROW), weights.shape[1] - 1
+    found = weights.at[row, jnp.minimum(columns, last)]
+    return jnp.where(
+        columns <= last, found.get(mode="promise_in_bounds", wrap_negative_indices=False), 0
+    )
 
 
 @pytree

@@ -83,5 +83,5 @@ class Dense(Transition):
 def _sample(
     rows: Categorical, chances: Sequence[Chance], state: Int[Array, ""], action: Int[Array, ""]
 ) -> Int[Array, ""]:
-    num_pairs, num_states = rows.totals.shape
+    num_pairs, num_states = rows.shape
     return rows.draw(chances[0], state * (num_pairs // num_states) + action)

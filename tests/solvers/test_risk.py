@@ -386,6 +386,7 @@ def test_nature_can_not_move_to_padding(tmp_path):
 def test_one_product_gives_the_entropic_measure_within_the_models_rounding(dtype):
     rng = np.random.default_rng(0)
     rows = rng.dirichlet(np.full(12, 0.05), (12, 2)).astype(dtype)
+    rows[rows < 1e-30] = 0  # XLA reads subnormal numbers as 0
     mdp = MDP.from_dense(rows, np.zeros((12, 2), dtype))
     exact = np.asarray(mdp.transition.dense(), np.longdouble)
     exact /= exact.sum(-1, keepdims=True)

@@ -11,7 +11,9 @@ WEIGHT = st.one_of(st.just(0.0), st.floats(1e-12, 1.0))
 draw_all = jax.jit(jax.vmap(draw, (0, None)))
 
 
-@pytest.mark.parametrize("size, bits", [(1, 64), (5, 64), (77, 64), (5, 32), (77, 32)])
+@pytest.mark.parametrize(
+    "size, bits", [(1, 64), (5, 64), (77, 64), (5, 32), (77, 32), (300, 64), (300, 32)]
+)
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(st.data())
 def test_even_chances_give_each_weight_its_share_and_a_zero_none(size, bits, data):
