@@ -67,7 +67,7 @@ def _write_csv(path: Path, dataset: xr.Dataset, terminal: xr.DataArray) -> None:
     values, actions = dataset["values"], action_axes(dataset)
     chosen = likeliest_actions(dataset)
     chosen = chosen.copy(data=chosen.variable.where(~terminal.variable, -1).to_numpy())
-    columns = {str(dim): _inert_labels(dataset[dim]) for dim in values.dims}
+    columns = {str(dim): _escaped_labels(dataset[dim]) for dim in values.dims}
     columns |= {"gain": dataset["gain"], "bias": values} if "gain" in dataset else {"value": values}
     columns |= dict.fromkeys(actions, chosen)
     if "action" in dataset["policy"].dims:
@@ -79,7 +79,7 @@ def _write_csv(path: Path, dataset: xr.Dataset, terminal: xr.DataArray) -> None:
     views = {
         name: x.variable.set_dims(dict(values.sizes)).to_numpy() for name, x in columns.items()
     }
-    words = {name: dict(enumerate(map(_inert, labels))) for name, labels in actions.items()}
+    words = {name: dict(enumerate(map(_escaped, labels))) for name, labels in actions.items()}
     words["status"] = {status.value: status.name.lower() for status in Status}
     with path.open("w", encoding="utf-8", newline="") as file:
         for first in range(0, values.size, _ROWS_AT_ONCE):
@@ -88,11 +88,11 @@ def _write_csv(path: Path, dataset: xr.Dataset, terminal: xr.DataArray) -> None:
             # Where a sweep changes the states, each point lists only its own.
             absent = np.isnan(values.to_numpy().flat[rows]) & (frame["status"] == Status.CONVERGED)
             frame = frame.assign(**{name: frame[name].map(words[name]) for name in words})
-            header: Any = not first and list(map(_inert, frame))
+            header: Any = not first and list(map(_escaped, frame))
             frame[~absent].to_csv(file, header=header, index=False, lineterminator="\n")
 
 
-def _inert(label: Any) -> str:
+def _escaped(label: Any) -> str:
     """A label that a spreadsheet will show and not run."""
     if not isinstance(label, str):
         return str(label)
@@ -100,7 +100,7 @@ def _inert(label: Any) -> str:
     return "'" + text if _FORMULA.match(text) else text
 
 
-def _inert_labels(labels: xr.DataArray) -> xr.DataArray:
+def _escaped_labels(labels: xr.DataArray) -> xr.DataArray:
     if labels.dtype.kind in "biuf":
         return labels
-    return labels.copy(data=np.array(list(map(_inert, labels.to_numpy().tolist())), object))
+    return labels.copy(data=np.array(list(map(_escaped, labels.to_numpy().tolist())), object))

@@ -11,7 +11,7 @@ lazy from matplotlib.axes import Axes
 
 from jaxdp.analysis import Episodes
 from jaxdp.display.canvas import axes_or_new, label_axis, literal
-from jaxdp.display.episodes import scenes, whereabouts
+from jaxdp.display.episodes import scenes, state_caption
 from jaxdp.display.view import draw_board, view_of
 from jaxdp.model import MDP
 lazy from jaxdp.display.movie import Movie
@@ -51,7 +51,7 @@ def animate(
     def draw(frame: int) -> list[Any]:
         title, state, caption = shown[frame]
         place(min(frame, len(states) - 1))
-        where = whereabouts(mdp, state) if state >= 0 else ""
+        where = state_caption(mdp, state) if state >= 0 else ""
         lines = f"{title} of {length:,}" if frame < length else title, where, caption
         short = (literal(textwrap.shorten(line, 60, placeholder="…")) for line in lines)
         ax.set_title("\n".join(short), size="medium")

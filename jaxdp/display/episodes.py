@@ -36,7 +36,7 @@ def scenes(mdp: MDP, episodes: Episodes, episode: int) -> Iterator[Scene]:
     yield Scene(title, states[length], f"total reward {rewards.sum():zg}")
 
 
-def whereabouts(mdp: MDP, state: int) -> str:
+def state_caption(mdp: MDP, state: int) -> str:
     label = mdp.states.label(state)
     return named(mdp.states.axes, label if len(mdp.state_shape) > 1 else [label])
 
@@ -58,11 +58,11 @@ def frames(mdp: MDP, episodes: Episodes, episode: int = 0) -> Iterator[str]:
         if state < 0:
             yield f"{title}: {caption}"
         elif marks is None:
-            yield f"{title}: {whereabouts(mdp, state)}, {caption}"
+            yield f"{title}: {state_caption(mdp, state)}, {caption}"
         else:
             place = np.unravel_index(state, mdp.state_shape)
             board = marks[place[:-2]]
-            where = f"cell {state % board.size} ({whereabouts(mdp, state)})"
+            where = f"cell {state % board.size} ({state_caption(mdp, state)})"
             yield f"{title}: {where}, {caption}\n{_view(board, place[-2:])}"
 
 

@@ -31,7 +31,7 @@ def disagreement(
             return f"reset() gave state {state!r}, which its start distribution rules out"
         for pair, outcome in _random_steps(env, table, state):
             if not (entries := _matching(table[pair[0]][pair[1]], *outcome)):
-                return f"{_told(pair, outcome)}, which P does not list"
+                return f"{_describe_step(pair, outcome)}, which P does not list"
             seen[pair][entries] += 1
     for pair, counts in seen.items():
         listed, trials = list(table[pair[0]][pair[1]]), counts.total()
@@ -39,7 +39,7 @@ def disagreement(
             chance = min(1.0, sum(float(listed[entry][0]) for entry in entries))
             tails = special.bdtr(count, trials, chance), special.bdtrc(count - 1, trials, chance)
             if min(tails) < _UNLIKELY:
-                told = _told(pair, listed[entries[0]][1:])
+                told = _describe_step(pair, listed[entries[0]][1:])
                 return f"{told} {count} times in {trials}, but P gives it probability {chance:.3g}"
     return None
 
@@ -63,7 +63,7 @@ def _matching(entries: Any, successor: Any, reward: float, terminated: bool) -> 
     )
 
 
-def _told(pair: tuple[Any, Any], outcome: Any) -> str:
+def _describe_step(pair: tuple[Any, Any], outcome: Any) -> str:
     (state, action), (successor, reward, terminated) = pair, outcome
     return (
         f"action {action!r} in state {state!r} gave state {successor!r}, reward {reward!r} and "

@@ -154,13 +154,13 @@ def _named_actions(entries: Entries, moves: Moves) -> Coded | None:
     return Coded(np.array(entries.names), [entries.actions]) if len(counts) == 1 else None
 
 
-def _beside(path: Path) -> dict[str, Path]:
+def _sibling_files(path: Path) -> dict[str, Path]:
     """The files in the same folder, by their names before compression. Plain files come first."""
     return {plain_name(x): x for x in sorted(path.parent.iterdir(), reverse=True) if x.is_file()}
 
 
 def _labels(path: Path, num_states: int) -> dict[str, Bool[np.ndarray, " S"]]:
-    file = _beside(path).get(f"{Path(plain_name(path)).stem}.lab")
+    file = _sibling_files(path).get(f"{Path(plain_name(path)).stem}.lab")
     labels = {} if file is None else read_state_labels(file)
     require_memory(len(labels) * num_states, f"reading {file}", "keep fewer labels")
     for name, states in labels.items():
@@ -174,7 +174,7 @@ def _reward_files(path: Path, given: str | os.PathLike[str] | None) -> list[Path
     named = path if given is None else Path(given).expanduser()
     if given is not None and named.is_file():
         return [named]
-    beside, structures = _beside(named), defaultdict(list)
+    beside, structures = _sibling_files(named), defaultdict(list)
     for name, file in sorted(beside.items()):
         if match := _REWARDS.fullmatch(name):
             structures[match[1]].append(file)

@@ -136,8 +136,8 @@ def _find(problem: Problem, settings: Settings, plan: Plan) -> Constrained:
     policy = _mixture(search, repeat(lambda state: state[0] <= count, add, occupancy)[1])
 
     def evaluate(state: tuple[Any, Array]) -> tuple[Any, Array]:
-        found = find(_earning(problem, policy, state[0]), exact, plan)
-        return state[0] + 1, _noted(state[1], state[0], problem.start, found)
+        found = find(_chain_paying(problem, policy, state[0]), exact, plan)
+        return state[0] + 1, _with_total(state[1], state[0], problem.start, found)
 
     totals: Any = np.int32(0), jnp.zeros((3, count + 1), problem.mdp.dtype)
     totals = repeat(lambda state: state[0] <= count, evaluate, totals)[1]
@@ -272,7 +272,7 @@ def _mixture(search: _Search, occupancy: Float[Array, "S A"]) -> Float[Array, "S
 
 
 @compiled
-def _earning(problem: Problem, policy: Float[Array, "S A"], number: Any) -> Hard:
+def _chain_paying(problem: Problem, policy: Float[Array, "S A"], number: Any) -> Hard:
     """The chain that is paid one of the costs, or after them the rewards."""
     mdp, tables = problem.mdp, jnp.stack([*problem.costs, problem.mdp.rewards])
     return Hard(
@@ -281,7 +281,7 @@ def _earning(problem: Problem, policy: Float[Array, "S A"], number: Any) -> Hard
 
 
 @compiled
-def _noted(totals: Float[Array, "3 K+1"], number: Any, start: Values, found: Result) -> Array:
+def _with_total(totals: Float[Array, "3 K+1"], number: Any, start: Values, found: Result) -> Array:
     return totals.at[:, number].set(jnp.append(_total(start, found), found.status == UNFINISHED))
 
 

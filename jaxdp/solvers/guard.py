@@ -49,20 +49,21 @@ def raise_on_failure(
 
 
 @jax.custom_batching.custom_vmap
-def _alarm(status: Int[Array, "*batch"], *details: Array) -> Array:
-    def sound() -> Array:
+def _raise_if_failed(status: Int[Array, "*batch"], *details: Array) -> Array:
+    def ask_host() -> Array:
         arguments: Any = raise_on_failure, jax.ShapeDtypeStruct((), bool), status, *details
         return call_host(*arguments, elsewhere=lambda: jax.pure_callback(*arguments))
 
-    return varying.cond(jnp.any(status != 0), sound, lambda: jnp.bool_(False))
+    return varying.cond(jnp.any(status != 0), ask_host, lambda: jnp.bool_(False))
 
 
-@_alarm.def_vmap
-def _alarm_for_batch(size: int, batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
+@_raise_if_failed.def_vmap
+def _raise_for_batch(size: int, batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
     # One test for the whole batch: a batched `cond` would call the host every time.
     pairs = zip(arrays, batched, strict=True)
     whole: Any = [x if has else lax.broadcast(x, (size,)) for x, has in pairs]
-    return (_alarm(*whole) if is_traced(whole) else jnp.asarray(raise_on_failure(*whole))), False
+    failed = _raise_if_failed(*whole) if is_traced(whole) else jnp.asarray(raise_on_failure(*whole))
+    return failed, False
 
 
 def guarded[T](tree: T, status: Int[Array, "*batch"], *details: Any) -> T:
@@ -78,7 +79,7 @@ def guarded[T](tree: T, status: Int[Array, "*batch"], *details: Any) -> T:
 
 
 def _guard[T](tree: T, status: Int[Array, "*batch"], *details: Array) -> T:
-    failed = _alarm(status, *details)
+    failed = _raise_if_failed(status, *details)
     return jax.tree.map(lambda leaf: jnp.where(failed, jnp.zeros_like(leaf), leaf), tree)
 
 

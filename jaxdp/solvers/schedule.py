@@ -40,11 +40,11 @@ def read_schedule(mdp: Any, horizon: int, realised: bool = False) -> tuple[MDP, 
         raise ValueError("the stages must be one or more models, none of them a batch")
     stages = align(regridding.regridded(mdp))
     labels: Any = {"states": stages[0].states, "actions": stages[0].actions}
-    bare = [dataclasses.replace(_essence(stage, realised), **labels) for stage in stages]
-    return stages[0], Partial(_at, _essence(stack(bare), realised))
+    bare = [dataclasses.replace(_arrays_to_keep(stage, realised), **labels) for stage in stages]
+    return stages[0], Partial(_at, _arrays_to_keep(stack(bare), realised))
 
 
-def _essence(mdp: MDP, realised: bool) -> MDP:
+def _arrays_to_keep(mdp: MDP, realised: bool) -> MDP:
     kept: Any = {x: getattr(mdp, x) for x in ("outcomes", "limits", "absent") if realised}
     return dataclasses.replace(core(mdp), **{"outcomes": None} | kept)
 
@@ -63,7 +63,7 @@ def _of_function(
         if mdp.recipe is None:
             regridding.require_one_grid([mdp])
         moved = regridding.leading_to(mdp, {key: take(x, later) for key, x in tables.items()})
-        return _essence(moved, realised), regridding.points_of(mdp)
+        return _arrays_to_keep(moved, realised), regridding.points_of(mdp)
 
     traced = Traced(stage_and_points, time, intervals=[(0, horizon - 1)])
     if not traced.stands_for_calls:

@@ -37,14 +37,14 @@ def find_by_search(
     first = rough(searching, settings.at_most(patience), plan)
 
     def finish() -> Result:
-        return final(certain, _onwards(settings, first), plan)
+        return final(certain, _settings_to_resume(settings, first), plan)
 
     last = when(fetch(first.status) != UNFINISHED, finish, first)
     return _judged(last, first.iterations, trusted)
 
 
 @compiled
-def _onwards(settings: Settings, first: Result) -> Settings:
+def _settings_to_resume(settings: Settings, first: Result) -> Settings:
     limit = MAX_ITERATIONS if settings.max_iterations is None else settings.max_iterations
     return settings._replace(
         values=jnp.where(jnp.isfinite(first.values).all(), first.values, 0),

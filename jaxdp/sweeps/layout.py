@@ -142,7 +142,7 @@ class Layout:
         if not (
             variable and variable.dims == tuple(dims) and np.can_cast(array.dtype, variable.dtype)
         ):
-            raise _unforeseen(name)
+            raise _missed_by_survey(name)
         if name in self._widened and not fits_in_floats(array):
             raise ValueError(
                 f"a store holds whole numbers as float64, which would round {name}; return it as "
@@ -159,11 +159,11 @@ class Layout:
     def _places(self, dim: str, labels: pd.Index) -> np.ndarray | None:
         """Where some labels lie among all, or None if they are all, in order."""
         if dim not in self._labels:
-            raise _unforeseen(dim)
+            raise _missed_by_survey(dim)
         if self._labels[dim].equals(labels):
             return None
         if (places := self._labels[dim].get_indexer(labels)).min(initial=0) < 0:
-            raise _unforeseen(dim)
+            raise _missed_by_survey(dim)
         return places
 
     def coordinates(self) -> dict[str, Any]:
@@ -193,7 +193,7 @@ def _array(labels: pd.Index) -> np.ndarray:
     return labels.to_numpy() if labels.dtype.kind in "biuf" else np.array(labels.tolist())
 
 
-def _unforeseen(name: str) -> ValueError:
+def _missed_by_survey(name: str) -> ValueError:
     return ValueError(
         f"{name} has a shape, type or labels at one point that a survey of others missed. A store "
         "or several processes need room for all beforehand: pad it, or put that point first"

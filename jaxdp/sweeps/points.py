@@ -84,7 +84,7 @@ class Points:
         numbers = np.unique(np.linspace(0, count - 1, _GROUPS_TO_SURVEY).round().astype(int))
         groups = [self._group(number) for number in numbers]
         try:
-            shapes = [self._foreseen(group) for group in groups]
+            shapes = [self._output_shapes(group) for group in groups]
         except Exception:
             # It has to run, then. Sizes tend to peak at one end.
             for order in groups, groups[:0:-1]:
@@ -93,7 +93,7 @@ class Points:
             return
         vary = any(jax.tree.flatten(x) != jax.tree.flatten(shapes[0]) for x in shapes)
         if vary and count > len(groups):
-            shapes = [self._foreseen(self._group(number)) for number in range(count)]
+            shapes = [self._output_shapes(self._group(number)) for number in range(count)]
         for shape in shapes:
             yield jax.tree.map(lambda x: np.broadcast_to(x.dtype.type(), (1, *x.shape)), shape)
 
@@ -102,7 +102,7 @@ class Points:
         for group in map(self._group, range(self._num_groups)):
             yield self._trace_of(group).jaxpr
 
-    def _foreseen(self, group: _Group) -> Any:
+    def _output_shapes(self, group: _Group) -> Any:
         def call(**point: Any) -> Any:
             if not is_traced(outputs := self._call(**point)):
                 raise TypeError("it did all its work on the host, so a trace saves nothing")

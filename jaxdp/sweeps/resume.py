@@ -44,9 +44,10 @@ def run_into_store(points: Points, path: Path) -> xr.Dataset:
         own = [x for turn, x in enumerate(store.blocks()) if processes.share(np.array(turn))]
         damaged = [x for x in own if not store.is_intact(x, layout.variables.keys() - {OUTCOME})]
         unlabelled = [name for name in layout.coordinates() if store.labels(name) is None]
-        finished = not (damaged or unlabelled or _sort(store, layout, own, damaged)[1].any())
-        # Without the lock, only a record that is read after the points can speak for them.
-        finished = finished and _vouches_for(Store(path), origin)
+        intact = not (damaged or unlabelled)
+        finished = intact and not _done_and_wanted(store, layout, own, damaged)[1].any()
+        # Without the lock, only a record that is read after the points applies to them.
+        finished = finished and _has_origin(Store(path), origin)
     if not processes.in_any(not finished):
         return store.dataset()
 
@@ -56,9 +57,9 @@ def run_into_store(points: Points, path: Path) -> xr.Dataset:
                 held.enter_context(store.locked())
         with processes.together():
             store = Store(path)  # another run may have had it until now
-            done, wanted = _sort(store, layout, own, damaged)
-        if not _vouches_for(store, origin):
-            _adopt(store, layout, points, done, origin)
+            done, wanted = _done_and_wanted(store, layout, own, damaged)
+        if not _has_origin(store, origin):
+            _verify_and_update(store, layout, points, done, origin)
         with processes.together():
             labels = xr.Dataset(coords=layout.coordinates())
             for name in unlabelled if leader else ():
@@ -89,11 +90,11 @@ def _refuse(store: Store, difference: str | None) -> None:
         )
 
 
-def _vouches_for(store: Store, origin: dict[str, Any]) -> bool:
+def _has_origin(store: Store, origin: dict[str, Any]) -> bool:
     return bool(origin["fingerprint"]) and origin.items() <= store.record.items()
 
 
-def _sort(
+def _done_and_wanted(
     store: Store, layout: Layout, blocks: list[Block], damaged: list[Block]
 ) -> tuple[Bool[np.ndarray, " points"], Bool[np.ndarray, " points"]]:
     """Of some blocks' points, those that are done and those to run. A failure may have passed."""
@@ -105,7 +106,7 @@ def _sort(
     return done, wanted
 
 
-def _adopt(
+def _verify_and_update(
     store: Store,
     layout: Layout,
     points: Points,

@@ -11,7 +11,7 @@ from jaxdp.sweeps.program import Chunk
 
 
 def run_in_memory(points: Points) -> xr.Dataset:
-    layout, arrays = _shared_out(points) if processes.several() else _alone(points)
+    layout, arrays = _over_processes(points) if processes.several() else _in_one_process(points)
     failed = arrays[OUTCOME] != 0
     if failed.any() and not layout.holds_results:
         for name in arrays.keys() - {OUTCOME, "status"}:
@@ -25,7 +25,7 @@ def run_in_memory(points: Points) -> xr.Dataset:
     return xr.Dataset(variables, layout.coordinates())
 
 
-def _alone(points: Points) -> tuple[Layout, dict[str, np.ndarray]]:
+def _in_one_process(points: Points) -> tuple[Layout, dict[str, np.ndarray]]:
     """The outputs themselves show what room they need."""
     chunks: list[Chunk] = []
     samples: dict[int, Chunk] = {}
@@ -42,7 +42,7 @@ def _alone(points: Points) -> tuple[Layout, dict[str, np.ndarray]]:
     return layout, arrays
 
 
-def _shared_out(points: Points) -> tuple[Layout, dict[str, np.ndarray]]:
+def _over_processes(points: Points) -> tuple[Layout, dict[str, np.ndarray]]:
     with processes.together():
         layout = Layout(points.axes, points.samples())
         arrays = _blanks(layout)

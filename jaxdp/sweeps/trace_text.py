@@ -32,6 +32,8 @@ _LAYOUTS = jax.sharding.Mesh, jax.sharding.AbstractMesh, jax.sharding.NamedShard
 # Callbacks and batching rules that do only what the trace and the environment imply.
 _KNOWN_FUNCTIONS = "jaxdp."
 
+_JAX_NUMPY = "jax._src.numpy."
+
 
 class Opaque(Exception):
     """The trace does not show all that the function does."""
@@ -53,8 +55,8 @@ class Describer:
                 if part not in self._jaxprs:
                     self._jaxprs[part] = self._jaxpr(part)
                 return self._jaxprs[part]
-            case _ if _is_a(part, "PRNGImpl") and _home(part.random_bits).startswith("jax."):
-                return _home(part.random_bits)
+            case _ if _is_a(part, "PRNGImpl") and _full_name(part.random_bits).startswith("jax."):
+                return _full_name(part.random_bits)
             case tuple() | list():
                 return f"({','.join(map(self, part))})"
             case frozenset() | set():
@@ -69,12 +71,12 @@ class Describer:
                 return "layout"
             case _ if _is_a(part, "FlatTree"):  # how a loop's operands are grouped
                 return repr(part)
-            case _ if _is_a(part, "HiPrim") and _home(type(part)).startswith("jax._src.numpy."):
-                return self([_home(type(part)), sorted(part.params.items())])
+            case _ if _is_a(part, "HiPrim") and _full_name(type(part)).startswith(_JAX_NUMPY):
+                return self([_full_name(type(part)), sorted(part.params.items())])
             case jax.tree_util.PyTreeDef():
                 return "tree"  # only callbacks and custom rules read one
-            case _ if _home(part).startswith(_KNOWN_FUNCTIONS):
-                return _home(part)
+            case _ if _full_name(part).startswith(_KNOWN_FUNCTIONS):
+                return _full_name(part)
         raise Opaque(type(part))
 
     def _jaxpr(self, jaxpr: Any) -> str:
@@ -133,7 +135,7 @@ def _is_a(part: Any, name: str) -> bool:
     return any(base.__name__ == name for base in type(part).__mro__)
 
 
-def _home(part: Any) -> str:
+def _full_name(part: Any) -> str:
     """The full name of a class or a plain function, which may be a callback or a batching rule."""
     part = getattr(part, "callback_func", None) or getattr(part, "rule", part)
     is_named = inspect.isfunction(part) or inspect.isclass(part)

@@ -39,7 +39,8 @@ class _Merged(Transition):
         return self.inner.work + 16 * self.inner.shape[0]
 
     def expect(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:
-        return jnp.hstack([self.inner.expect(take(values, self.roots)), _land(values, self.jumps)])
+        moved = self.inner.expect(take(values, self.roots))
+        return jnp.hstack([moved, _values_after(values, self.jumps)])
 
     def restrict(self, policy: Actions) -> _MergedChain:
         own = self.inner.shape[1]
@@ -63,7 +64,7 @@ class _MergedChain(Transition):
 
     def expect(self, values: Float[Array, " S"]) -> Float[Array, "S 1"]:
         moved = self.inner.expect(take(values, self.roots))[:, 0]
-        return jnp.where(self.jumps == _MOVE, moved, _land(values, self.jumps))[:, None]
+        return jnp.where(self.jumps == _MOVE, moved, _values_after(values, self.jumps))[:, None]
 
     def for_many_sweeps(self) -> _MergedChain:
         return dataclasses.replace(self, inner=self.inner.for_many_sweeps())
@@ -83,7 +84,7 @@ class _MergedChain(Transition):
         return moving @ matrix @ pointers(self.roots) + pointers(self.jumps)
 
 
-def _land(values: Float[Array, " S"], jumps: Int[Array, "..."]) -> Float[Array, "..."]:
+def _values_after(values: Float[Array, " S"], jumps: Int[Array, "..."]) -> Float[Array, "..."]:
     return jnp.where(jumps >= 0, take(values, jnp.maximum(jumps, 0)), 0)
 
 
