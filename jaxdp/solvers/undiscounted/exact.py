@@ -92,11 +92,13 @@ def on_the_host[T](
 
         return call_host(call, failure, *operands, elsewhere=elsewhere)
 
+    def step(given: tuple[Any, ...], failure: T) -> T:
+        return attempt(given[0], failure, *given[1:])
+
     if not transforming():
         return attempt(mdp, failure, *arguments)
     # In a batch, the elements that need it take turns, so that memory holds one list.
-    step = in_turn(lambda given, failure: attempt(given[0], failure, *given[1:]))
-    return step(needed, (mdp, *arguments), failure)
+    return in_turn(step)(needed, (mdp, *arguments), failure)
 
 
 @compiled
