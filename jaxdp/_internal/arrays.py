@@ -43,8 +43,10 @@ def matmul(a: Float[Any, "..."], b: Float[Any, "..."]) -> Float[Array, "..."]:
     """At full precision. By default GPUs round products to TF32, which voids the error bound."""
     if on_host(a, b):
         return a @ b
-    # On CPU "highest" also fixes the order of a sum, which makes it up to eight times slower.
-    in_full = {"float32": "F32_F32_F32", "float64": "F64_F64_F64"} if on_cpu() else {}
+    if b.ndim > 1 or not on_cpu():
+        return jnp.matmul(a, b, precision="highest")
+    # That would also fix the order of the sums, and make this product up to eight times slower.
+    in_full = {"float32": "F32_F32_F32", "float64": "F64_F64_F64"}
     return jnp.matmul(a, b, precision=in_full.get(jnp.result_type(a, b).name, "highest"))
 
 
