@@ -56,7 +56,7 @@ LOOSE_TARGET = 1e-5
 
 class _Visits(NamedTuple):
     table: Float[Array, "S ..."]
-    status: Int[Array, ""]
+    status: Int[Array, "..."]
 
 
 def occupancy(

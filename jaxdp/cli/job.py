@@ -126,10 +126,11 @@ class Job:
 
         def flags_at(**point: Any) -> Result:
             # As the values of a result, they align by label just as the solutions do.
-            mdp, zero = self.at(point).build(), np.int32(0)
+            mdp = self.at(point).build()
             policy: Any = np.zeros(mdp.num_states, np.int32)
             flags = 1.0 * (policy if mdp.terminal is None else mdp.terminal)
-            rest: Any = dict.fromkeys(("error_bound", "status", "iterations", "discount"), zero)
+            rest: Any = dict.fromkeys(("status", "iterations"), np.int32(0))
+            rest |= dict.fromkeys(("error_bound", "discount"), np.float32(0))
             return Result(flags, policy, **rest, states=mdp.states, actions=mdp.actions)
 
         axes: Any = self._of_model(self.axes)

@@ -20,7 +20,7 @@ _NO = "0", "0.0", "false", "f", "no", "n", "falsch", "faux", "falso"
 
 class Coded(NamedTuple):
     labels: np.ndarray
-    codes: list[Int[np.ndarray, " N"]]  # for each column, its cells' places among the labels
+    codes: list[Int[np.ndarray, " _"]]  # for each column, its cells' places among the labels
 
     def name(self, code: Any) -> str:
         return repr(self.labels[code].item())

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Real
 lazy import pandas as pd
 
 from jaxdp._internal.memory import require_memory
@@ -83,7 +83,7 @@ class Moves:
         labels = {"states": self.states.labels, "actions": self.actions.labels}
         return {"mask": mask, "terminal": terminal if terminal.any() else None} | labels
 
-    def totals(self, terms: np.ndarray | None) -> Float[np.ndarray, " SA"]:
+    def totals(self, terms: np.ndarray | None) -> Real[np.ndarray, " SA"]:
         return np.bincount(self.pairs, terms, self.shape[0] * self.shape[1])
 
     def weigh(

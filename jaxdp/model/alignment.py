@@ -19,7 +19,7 @@ from jaxdp.model.validation import describe_pair, invalid_if
 from jaxdp.transitions import Dense, Transition
 from jaxdp.transitions.layout import lay_out
 
-type Places = Int[np.ndarray, " N"]
+type Places = Int[np.ndarray, " _"]
 
 
 def align(stages: Sequence[MDP]) -> list[MDP]:

@@ -22,6 +22,7 @@ from jaxdp.model.space import Labels, Space
 from jaxdp.model.validation import sum_tolerance
 
 type Index = Int[Array, ""]
+type Indices = Int[Any, "*shape"]
 type Axis = range | Grid | Markov
 type Axes = Mapping[str, int | Axis]
 
@@ -293,12 +294,12 @@ def record(kind: str, names: tuple[str, ...]) -> Any:
     return collections.namedtuple(kind, names)
 
 
-def divide(index: Any, size: int) -> tuple[Index, Index]:
+def divide(index: Indices, size: int) -> tuple[Indices, Indices]:
     return divmod(index, size) if on_host(index) else _divide_by_constant(index, size)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _divide_by_constant(index: Index, size: int) -> tuple[Index, Index]:
+def _divide_by_constant(index: Indices, size: int) -> tuple[Indices, Indices]:
     """Inside a `jit` the size stays in the program, where XLA turns it into a multiplication."""
     quotient = lax.div(index, np.array(size, index.dtype))
     return quotient, index - size * quotient

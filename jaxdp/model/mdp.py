@@ -76,20 +76,20 @@ class MDP:
     """
 
     transition: Transition
-    rewards: Float[Array, "S A"]  # expected; 0 where the mask forbids and in terminal states
-    mask: Bool[Array, "S A"]
-    terminal: Bool[Array, " S"] | None
+    rewards: Float[Array, "*batch S A"]  # expected; 0 where forbidden and in terminal states
+    mask: Bool[Array, "*batch S A"]
+    terminal: Bool[Array, "*batch S"] | None
     rounding: Rounding
     can_end: bool = static()
-    termination: Float[Array, "S A"] | None = None
-    start: Float[Array, " S"] | None = None
+    termination: Float[Array, "*batch S A"] | None = None
+    start: Float[Array, "*batch S"] | None = None
     # Maps (state, action, successor) to the rewards that such a step may pay and their weights.
     outcomes: Callable[..., tuple[Array, Array]] | None = None
     timing: Timing | None = None  # from `discounts`, `durations` or rates
     # From a table: costs [S, A] by name for `solve_constrained`, and limits for `risk.Intervals`.
-    costs: dict[str, Float[Array, "S A"]] | None = None
+    costs: dict[str, Float[Array, "*batch S A"]] | None = None
     limits: Entries | None = None
-    absent: Bool[Array, " S"] | None = None  # terminal states that only pad a stack or a stage
+    absent: Bool[Array, "*batch S"] | None = None  # terminal states that pad a stack or a stage
     states: Space = static(default=None)
     actions: Space = static(default=None)
 

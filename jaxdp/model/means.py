@@ -12,7 +12,7 @@ from jaxdp.transitions.program import Program
 
 
 def mean_of(
-    chances: Float[Array, " E"], paid: Float[Array, " E"]
+    chances: Float[Array, " E"], paid: Float[Array, " #E"]
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """A pair's mean reward if the episode goes on, and how much cancels in it."""
     if len(paid) == 1:

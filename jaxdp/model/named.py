@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Shaped
 
 from jaxdp._internal.backends import fetch, is_traced, numpy_or_jit, to_device
 from jaxdp._internal.faults import Fault, Faults
@@ -77,5 +77,5 @@ def _traced(function: Callable[[Any], Sequence[Any]], named: Any) -> Traced | No
 
 
 @numpy_or_jit
-def _each(program: Program, named: Int[Array, " S"]) -> tuple[list[Array], Faults]:
+def _each(program: Program, named: tuple[Shaped[Array, " S"], ...]) -> tuple[list[Array], Faults]:
     return jax.vmap(program)(named)

@@ -51,6 +51,7 @@ class Solution(Protocol):
 
 
 type Policy = Int[Array, " S"] | Float[Array, "S A"] | Mixture
+type TimedPolicy = Int[Array, "*time S"] | Float[Array, "*time S A"] | Mixture
 type PolicyLike = ArrayLike | Mixture | Solution | Callable[[Any], Any]
 
 
@@ -65,7 +66,7 @@ def policy_in(solution: Any) -> Any:
     return solution.policy if choices is None else Mixture(choices, solution.policy)
 
 
-def as_fields(policy: Policy) -> dict[str, Array]:
+def as_fields(policy: TimedPolicy) -> dict[str, Array]:
     """The fields of a result that hold a policy."""
     if isinstance(policy, Mixture):
         return {"policy": policy.weights, "choices": policy.indices}
@@ -91,7 +92,7 @@ def checked_policy(mdp: MDP, policy: PolicyLike, compact: bool = False) -> Polic
     return read
 
 
-def read_policy(mdp: MDP, policy: Any, times: tuple[int, ...] = ()) -> Policy:
+def read_policy(mdp: MDP, policy: Any, times: tuple[int, ...] = ()) -> TimedPolicy:
     """Check only its form. `times` is the shape of an axis of time in front."""
     if mdp.batch_shape:
         raise ValueError("a policy belongs to one model; use jax.vmap over a batch of models")

@@ -16,7 +16,7 @@ _locate = numpy_or_jit(locate)
 
 
 def choices_of(
-    rule: Callable[[Any], Any], states: Space, actions: Space, live: Bool[Any, " S"]
+    rule: Callable[[Any], Any], states: Space, actions: Space, live: Bool[Any, " S"] | Bool[Any, ""]
 ) -> tuple[Any, Any]:
     """Actions [S, K] and their weights. One between the points of a grid is split among them."""
     actions.require_labels()

@@ -19,7 +19,7 @@ from jaxdp.model.mdp import MDP
 from jaxdp.model.outcomes import layout_of
 from jaxdp.model.space import Space
 
-type Points = Mapping[tuple[str, str], Float[Any, "... N"]]  # by the kind and name of their axis
+type Points = Mapping[tuple[str, str], Float[Any, "... _"]]  # by the kind and name of their axis
 
 
 def points_of(mdp: MDP) -> Points:

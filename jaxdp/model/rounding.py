@@ -17,7 +17,7 @@ class Rounding(NamedTuple):
     # The most that cancelled between gains and losses in any such mean.
     cancelled: Float[Array, ""]
 
-    def slack(self, values: Float[Array, ""], best: Float[Array, ""]) -> Float[Array, ""]:
+    def slack(self, values: Float[Array, "*#S"], best: Float[Array, "*#S"]) -> Float[Array, "*S"]:
         """Bound the error in a Bellman residual, given the largest |value| before and after.
 
         Only rewards of size up to their sum can matter, so huge penalties cost nothing.

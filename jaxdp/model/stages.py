@@ -137,7 +137,7 @@ class Ahead(NamedTuple):
     stages: tuple[Transition, ...] = ()
     rewards: Float[Any, " K"] | None = None  # the mean of all that they pay
     flaws: Int[Any, " K"] | None = None  # the highest label of a row that may be reached, or 0
-    labelled: tuple[tuple[Rules, Int[np.ndarray, " K"]], ...] = ()  # the pairs of those rows
+    labelled: tuple[tuple[Rules, Int[np.ndarray, " _"]], ...] = ()  # the pairs of those rows
     cancelled: Float[Any, ""] | float = 0.0
     events: int = 0
 

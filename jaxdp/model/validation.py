@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxdp._internal.arrays import fused_reduce, row_any
 from jaxdp._internal.backends import is_traced, numpy_or_jit, stop_gradient, to_device, xp
@@ -82,7 +82,7 @@ def describe_pair(states: Space, actions: Space, state: Any, action: Any = None)
     return text if action is None else f"{text}, action {actions.describe(int(action))}"
 
 
-def distribution(name: str, weights: Float[Array, " S"], states: Space) -> Float[Array, " S"]:
+def distribution(name: str, weights: Shaped[Array, " S"], states: Space) -> Float[Array, " S"]:
     """A distribution over states. One that is traced and invalid becomes NaN."""
     tolerance = sum_tolerance(weights.dtype)
     if is_traced(weights):
@@ -124,7 +124,7 @@ def _audit(
     terminal: Bool[Array, " S"] | None = None,
     termination: Float[Array, "S A"] | None = None,
     sums: Float[Array, "..."] | None = None,
-) -> tuple[Faults, Bool[Array, "S A"], Float[Array, "S A"]]:
+) -> tuple[Faults, Bool[Array, "S A"], Float[Array, " S #A"] | Float[Array, ""]]:
     """A model's faults, the pairs that are in use, and the sums of their rows."""
     tolerance = sum_tolerance(transition.dtype)
     allowed = np.True_ if mask is None else mask

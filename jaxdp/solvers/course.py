@@ -19,6 +19,7 @@ from jaxdp.model.policy import (
     Mixture,
     Policy,
     Solution,
+    TimedPolicy,
     checked_policy,
     has_stages,
     policy_in,
@@ -35,7 +36,7 @@ lazy from jaxdp.model import policy_rules
 class Course:
     mdp: MDP | None  # if it is the same at every time
     schedule: Schedule | None
-    policy: Policy
+    policy: TimedPolicy
     timed: bool = static()  # whether the policy has a first axis of time
     horizon: int = static()
 

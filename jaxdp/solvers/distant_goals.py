@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from jaxdp._internal import varying
 from jaxdp._internal.arrays import extremes, fused_reduce, row_max
@@ -34,8 +34,8 @@ class _Levels(NamedTuple):
     floor: Values  # w
     flat: Bool[Array, " S"]
     rising: Bool[Array, " S"]
-    error: Values
-    slack: Values
+    error: Values | Float[Array, ""]
+    slack: Values | Float[Array, ""]
 
     @classmethod
     def of(cls, operator: Hard, settings: Settings, result: Result) -> _Levels:

@@ -146,17 +146,18 @@ class Result:
     [26.24 29.48 33.48] [0 0 0] True
     """
 
-    values: Float[Array, "*batch S"]
-    policy: Int[Array, "*batch S"] | Float[Array, "*batch S A"]
+    # `valued` and `decided` are the batch's axes, and then a finite horizon's T + 1 and T times.
+    values: Float[Array, "*valued S"]
+    policy: Int[Array, "*decided S"] | Float[Array, "*decided S A"]
     error_bound: Float[Array, "*batch"]
     status: Int[Array, "*batch"]
     iterations: Int[Array, "*batch"]
     discount: Float[Array, "*batch"]
     history: History | None = None
-    log_policy: Float[Array, "*batch S A"] | None = None  # from the soft solvers
+    log_policy: Float[Array, "*decided S A"] | None = None  # from the soft solvers
     gain: Float[Array, "*batch S"] | None = None  # from `solve_average`; the bound is then its own
     # With taste shocks or a `Mixture`, the action that each probability is of, or -1 for none.
-    choices: Int[Array, "*batch S n"] | None = None
+    choices: Int[Array, "*decided S A"] | None = None
     horizon: int | None = static(default=None)  # from `solve_finite`
     # Whether the bound rests on a model's `monotone`, which only a spread of states has checked.
     assumed: bool = static(default=False)

@@ -18,9 +18,9 @@ MAX_ITERATIONS = 1_000_000
 class Settings(NamedTuple):
     """Where to start and when to stop. They may differ within a batch."""
 
-    tolerance: Float[Any, ""] | None = None
-    max_iterations: Float[Any, ""] | None = None
-    values: Float[Array, " S"] | None = None
+    tolerance: Float[Any, "*#batch"] | None = None
+    max_iterations: Float[Any, "*#batch"] | None = None
+    values: Float[Array, "*#batch S"] | None = None
 
     def at_most(self, iterations: Any) -> Settings:
         limit = MAX_ITERATIONS if self.max_iterations is None else self.max_iterations

@@ -14,7 +14,7 @@ def several() -> bool:
     return jax.process_count() > 1
 
 
-def share(turns: Int[np.ndarray, " N"]) -> Bool[np.ndarray, " N"]:
+def share(turns: Int[np.ndarray, "*N"]) -> Bool[np.ndarray, "*N"]:
     """Which pieces of work fall to this process, when they are dealt out in turn."""
     return turns % jax.process_count() == jax.process_index()
 

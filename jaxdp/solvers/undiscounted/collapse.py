@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Real
 lazy from scipy import sparse
 
 from jaxdp._internal.arrays import pytree, row_any, sum_by, take
@@ -98,7 +98,7 @@ class Collapsed(NamedTuple):
     jumps: Int[Array, "S 3"]
     components: Components
 
-    def values(self, merged: Float[Array, " S"]) -> Float[Array, " S"]:
+    def values(self, merged: Real[Array, " S"]) -> Real[Array, " S"]:
         return take(merged, self.components.roots)
 
     def policy(self, graph: Graph, merged: Actions, staying: Actions) -> tuple[Actions, States]:
