@@ -2,6 +2,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.shapes import ShapeCheck
+
+ROOT = Path(__file__).resolve().parents[1]
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -14,9 +18,23 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
+def shape_check():
+    with ShapeCheck(ROOT / "jaxdp", ROOT / "envs") as check:
+        yield check
+
+
+@pytest.fixture(autouse=True)
+def shapes_match_annotations(shape_check):
+    yield
+    faults, shape_check.faults = shape_check.faults, []
+    if faults:
+        pytest.fail("\n".join(faults), pytrace=False)
+
+
+@pytest.fixture(scope="session")
 def shared():
     """A folder of public reference data beside the checkout, which is not part of the project."""
-    folder = Path(__file__).resolve().parents[2] / "shared"
+    folder = ROOT.parent / "shared"
     if not folder.is_dir():
         pytest.skip("no reference data beside the checkout")
     return folder

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Real, Shaped
 
 from jaxdp._internal.backends import either, is_traced, on_host
 from jaxdp._internal.varying import varying
@@ -43,9 +43,10 @@ def matmul(a: Float[Any, "..."], b: Float[Any, "..."]) -> Float[Array, "..."]:
     """At full precision. By default GPUs round products to TF32, which voids the error bound."""
     if on_host(a, b):
         return a @ b
-    if b.ndim > 1 or not on_cpu():
+    # XLA can't compile a named algorithm once it has dropped the axes of length 1.
+    if b.ndim > 1 or min(a.shape) == 1 or not on_cpu():
         return jnp.matmul(a, b, precision="highest")
-    # That would also fix the order of the sums, and make this product up to eight times slower.
+    # "highest" also fixes the order of the sums, which makes this product up to eight times slower.
     in_full = {"float32": "F32_F32_F32", "float64": "F64_F64_F64"}
     return jnp.matmul(a, b, precision=in_full.get(jnp.result_type(a, b).name, "highest"))
 
@@ -174,7 +175,7 @@ def row_any(flags: Bool[Array, "... K"]) -> Bool[Array, "..."]:
     return row_sum(flags) if on_host(flags) else flags.any(-1)
 
 
-def sum_by(values: Float[Any, " N"], places: Int[Any, " N"], size: int) -> Float[Any, " M"]:
+def sum_by(values: Real[Any, " N"], places: Int[Any, " N"], size: int) -> Real[Any, " M"]:
     """Add each value into its place among `size` zeros."""
     if on_host(values, places):
         return np.bincount(places, values, size).astype(values.dtype, copy=False)

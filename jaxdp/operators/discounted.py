@@ -29,7 +29,7 @@ class Discounted(Operator):
     """
 
     mdp: MDP
-    discount: Scalar  # as precise as the caller gave it
+    discount: Float[Any, "*#batch"]  # as precise as the caller gave it
 
     numbers: ClassVar[tuple[str, ...]] = ("discount",)
     # Whether the backup depends on the values only through the Q-values, as `with_bonus` needs.

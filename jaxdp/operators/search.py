@@ -161,7 +161,7 @@ def _between(
     low: Int[Array, "G N"],
     high: Int[Array, "G N"],
     wanted: Bool[Array, "G N"] | bool,
-) -> Best:
+) -> tuple[Float[Array, "G N"], Int[Array, "G N"]]:
     """Each wanted state's best action in its own range. Ranges are cut into pieces of one width."""
     (outer, length, inner), shape, count = search.actions, states.shape, states.size
     # Half of a typical range, if the best action runs through the whole axis.

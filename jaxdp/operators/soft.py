@@ -15,7 +15,7 @@ from jaxdp.transitions.base import follow
 
 @pytree
 class Soft(Discounted):
-    temperature: Scalar
+    temperature: Float[Any, "*#batch"]
 
     numbers: ClassVar[tuple[str, ...]] = "discount", "temperature"
     of_q_values: ClassVar[bool] = True

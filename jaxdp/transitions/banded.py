@@ -35,10 +35,10 @@ class Banded(Listed):
     def roundings(self) -> int:
         return len(self.bands)
 
-    def expect(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:
+    def expect(self, values: Float[Array, " K"]) -> Float[Array, "S A"]:
         return functools.reduce(jnp.add, map(jnp.multiply, self.bands, self._shifted(values)))
 
-    def highest(self, labels: Int[Array, " S"]) -> Int[Array, "S A"]:
+    def highest(self, labels: Int[Array, " K"]) -> Int[Array, "S A"]:
         pairs = zip(self.bands, self._shifted(labels), strict=True)
         return functools.reduce(jnp.maximum, (jnp.where(p > 0, label, -1) for p, label in pairs))
 
@@ -48,7 +48,7 @@ class Banded(Listed):
     def mean_successors(self) -> float:
         return len(self.bands)
 
-    def _shifted(self, values: Shaped[Array, " S"]) -> list[Shaped[Array, "S 1"]]:
+    def _shifted(self, values: Shaped[Array, " K"]) -> list[Shaped[Array, "S 1"]]:
         """The value at each band's successor."""
         size, before, wrapped = self.shape[0], self._reach[0], self._between_edges(values)
         return [wrapped[before + offset : before + offset + size, None] for offset in self.offsets]
@@ -122,5 +122,5 @@ class Strip(Banded):
         return values
 
 
-def _wrap(states: Int[Array, " N"], size: int) -> Int[Array, " N"]:
+def _wrap(states: Int[Array, "*N"], size: int) -> Int[Array, "*N"]:
     return jnp.where(states < 0, states + size, jnp.where(states >= size, states - size, states))

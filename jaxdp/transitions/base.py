@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Real, Shaped
 lazy from scipy.sparse import csr_array
 
 from jaxdp._internal import varying
@@ -70,7 +70,7 @@ class Transition(abc.ABC):
         held = sum(map(np.size, jax.tree.leaves(self)))
         return max(self.shape[0] * self.shape[1] * 16, 2 * held)
 
-    def roundings(self) -> Int[Array, ""] | int:
+    def roundings(self) -> Real[Array, ""] | int:
         """The most roundings that one entry of `expect` can suffer."""
         return self.shape[0]
 
@@ -250,7 +250,7 @@ class Followed(Transition):
     def work(self) -> int:
         return self.inner.work
 
-    def roundings(self) -> Int[Array, ""] | int:
+    def roundings(self) -> Real[Array, ""] | int:
         return self.inner.roundings() + (self.policy.ndim - 1) * self.inner.shape[1]
 
     def expect(self, values: Float[Array, " S"]) -> Float[Array, "S 1"]:
@@ -289,8 +289,8 @@ def float_dtype(tree: Any) -> np.dtype:
 
 
 def follow(
-    table: Float[Array, "S A"], policy: Int[Array, " S"] | Float[Array, "S A"]
-) -> Float[Array, "S 1"]:
+    table: Shaped[Array, "S A"], policy: Int[Array, " S"] | Float[Array, "S A"]
+) -> Shaped[Array, "S 1"]:
     """Each state's entry, or mean entry, under a policy."""
     if policy.ndim == 1:
         return take_columns(table, policy[:, None])

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Real
 lazy from scipy import sparse
 
 from jaxdp._internal.arrays import pytree, row_sum, static
@@ -36,7 +36,7 @@ class Blended(Transition):
     def work(self) -> int:
         return self.weights.shape[-1] * self.work_of_one
 
-    def roundings(self) -> Int[Array, ""]:
+    def roundings(self) -> Real[Array, ""]:
         return jax.vmap(lambda x: jnp.asarray(x.roundings()))(self.chains).max() + self._count
 
     def expect(self, values: Float[Array, " S"]) -> Float[Array, "S 1"]:

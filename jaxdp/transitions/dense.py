@@ -24,7 +24,7 @@ from jaxdp.transitions.categorical import Categorical, Chance
 
 @pytree
 class Dense(Transition):
-    probabilities: Float[Array, "S A S"]
+    probabilities: Float[Array, "*batch S A K"]  # K is S, unless these are some rows of a model
 
     stores_rows: ClassVar[bool] = True
 
@@ -36,14 +36,14 @@ class Dense(Transition):
     def work(self) -> int:
         return self.probabilities.size
 
-    def expect(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:
+    def expect(self, values: Float[Array, " K"]) -> Float[Array, "S A"]:
         return matmul(self.probabilities.reshape(-1, len(values)), values).reshape(self.shape)
 
     def roundings(self) -> Int[Array, ""]:
         # Adding a zero is exact.
         return xp.count_nonzero(self.probabilities, axis=-1).max()
 
-    def highest(self, labels: Int[Array, " S"]) -> Int[Array, "S A"]:
+    def highest(self, labels: Int[Array, " K"]) -> Int[Array, "S A"]:
         return highest_possible(self.probabilities, labels)
 
     def row_work(self) -> int:

@@ -88,7 +88,7 @@ class Factored(Transition):
         parts = zip(self.factors(self.post_states), self.state_shape, strict=True)
         return [(*factor, size) for factor, size in parts]
 
-    def expect(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:
+    def expect(self, values: Float[Array, " K"]) -> Float[Array, "S A"]:
         for axis, matrix in enumerate(self.matrices):
             if matrix is None:
                 continue
@@ -101,7 +101,7 @@ class Factored(Transition):
                 values = matmul(matrix, values.reshape(-1, size, after))
         return take(values.ravel(), self.post_states)
 
-    def highest(self, labels: Int[Array, " S"]) -> Int[Array, "S A"]:
+    def highest(self, labels: Int[Array, " K"]) -> Int[Array, "S A"]:
         labels = labels.reshape(self.state_shape)
         for axis, matrix in enumerate(_flip_last(self.matrices)):
             if matrix is not None:

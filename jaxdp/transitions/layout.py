@@ -97,7 +97,7 @@ def _sparse(probabilities: Weights, rows: Indices, successors: Indices, used: np
     return Sparse(_padded(probabilities, filled), _padded(successors, filled), shape, tail, packing)
 
 
-def _runs(starts: Indices, lengths: Indices) -> Indices:
+def _runs(starts: Indices, lengths: Indices) -> Int[np.ndarray, " M"]:
     """The indices in runs of these lengths from these starts."""
     return np.arange(lengths.sum()) + np.repeat(starts - np.cumsum(lengths) + lengths, lengths)
 
@@ -111,7 +111,7 @@ def _padded(entries: Any, filled: Bool[np.ndarray, "N K"]) -> Any:
     return table
 
 
-def _tail(probabilities: Weights, successors: Indices, lengths: Indices) -> Tail:
+def _tail(probabilities: Weights, successors: Indices, lengths: Int[np.ndarray, " R"]) -> Tail:
     """Cut runs of these lengths, one for each row, into blocks of the width that costs least."""
     rows = np.flatnonzero(lengths)
     lengths = lengths[rows]

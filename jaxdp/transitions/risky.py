@@ -58,7 +58,7 @@ class Risky(Transition):
     def roundings(self) -> int:
         return 1
 
-    def expect(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:
+    def expect(self, values: Float[Array, " K"]) -> Float[Array, "S A"]:
         def row_by_row() -> Float[Array, " N"]:
             return self._each_row(lambda *row: self.measure(*row[:2]), values)
 
@@ -81,7 +81,7 @@ class Risky(Transition):
 
         return jax.tree.map(self._by_pair, self._each_row(slopes, values))
 
-    def highest(self, labels: Int[Array, " S"]) -> Int[Array, "S A"]:
+    def highest(self, labels: Int[Array, " K"]) -> Int[Array, "S A"]:
         table = self.support()
         possible = jnp.where(table.each_successor == ENDED, 0, table.probabilities)
         return highest_possible(possible, take(labels, table.each_successor.clip(0))).reshape(

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Real
 lazy from scipy import sparse
 
 from jaxdp._internal.arrays import pytree, static, take
@@ -39,7 +39,7 @@ class Scaled(Transition):
     def work(self) -> int:
         return self.inner.work + 2 * self.scale.size
 
-    def roundings(self) -> Int[Array, ""] | int:
+    def roundings(self) -> Real[Array, ""] | int:
         return self.inner.roundings() + 3
 
     def expect(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Real
 
 from jaxdp._internal.arrays import in_whole_blocks, pytree, row_sum, static, take
 from jaxdp._internal.backends import on_host, xp
@@ -53,12 +53,12 @@ class Sparse(Listed):
     def work(self) -> int:
         return 4 * self.successors.size + (self.tail.work if self.tail else 0)
 
-    def roundings(self) -> Int[Array, ""] | int:
+    def roundings(self) -> Real[Array, ""] | int:
         if self.tail is None and on_host(self.probabilities):
             return self.successors.shape[1]  # the layout makes many rows this long
         return self._totals(lambda weights, _: (weights != 0).astype(weights.dtype)).max()
 
-    def expect(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:
+    def expect(self, values: Float[Array, " K"]) -> Float[Array, "S A"]:
         return self._unpack(self._expect_rows(values))
 
     def maximise(
@@ -74,7 +74,7 @@ class Sparse(Listed):
         actions = jnp.where(scores < take(best, states), num_actions, actions)
         return best, jax.ops.segment_min(actions, states, num_states, indices_are_sorted=True)
 
-    def highest(self, labels: Int[Array, " S"]) -> Int[Array, "S A"]:
+    def highest(self, labels: Int[Array, " K"]) -> Int[Array, "S A"]:
         highest = highest_possible(self.probabilities, take(labels, self.successors))
         if (tail := self.tail) is not None:
             possible = highest_possible(tail.probabilities, take(labels, tail.successors))
@@ -219,7 +219,7 @@ class Sparse(Listed):
         totals = row_sum(term(self.probabilities, self.successors))
         return totals if self.tail is None else totals + self.tail.totals(term, len(totals))
 
-    def _unpack(self, totals: Float[Array, " N"]) -> Float[Array, "S A"]:
+    def _unpack(self, totals: Real[Array, " N"]) -> Real[Array, "S A"]:
         return take(totals, self.packing.rows) if self.packing else totals.reshape(self.size)
 
     def _row(self, states: Int[Array, "..."], actions: Int[Array, "..."]) -> Int[Array, "..."]:

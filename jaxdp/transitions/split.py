@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int, Real, Shaped
 
 from jaxdp._internal.arrays import pytree, static, take
 from jaxdp._internal.devices import AXIS, SPLIT
@@ -42,7 +42,7 @@ class Split(Transition):
     def is_split(self) -> bool:
         return True
 
-    def roundings(self) -> Int[Array, ""]:
+    def roundings(self) -> Real[Array, ""]:
         return self._each(lambda block: jnp.asarray(block.roundings())[None]).max()
 
     def expect(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:

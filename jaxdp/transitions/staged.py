@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Real
 lazy from scipy.sparse import csr_array
 
 from jaxdp._internal.arrays import pytree, static, take
@@ -42,7 +42,7 @@ class Lookup(Transition):
     def only_successors(self) -> Int[Array, "S A"]:
         return self.by_state[:, None] + self.by_action
 
-    def expect(self, values: Float[Array, " K"]) -> Float[Array, "S A"]:
+    def expect(self, values: Real[Array, " K"]) -> Real[Array, "S A"]:
         return take(values, self.only_successors())
 
     def highest(self, labels: Int[Array, " K"]) -> Int[Array, "S A"]:
@@ -115,7 +115,7 @@ class Staged(Transition):
     def work(self) -> int:
         return sum(stage.work for stage in self.stages)
 
-    def roundings(self) -> Int[Array, ""] | int:
+    def roundings(self) -> Real[Array, ""] | int:
         return sum(stage.roundings() + 2 for stage in self.stages)
 
     def expect(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:

@@ -15,7 +15,7 @@ _BYTES_PER_ENTRY = 40
 class Table(NamedTuple):
     """Zeros and repeated successors may occur."""
 
-    probabilities: Float[Array, "N K"]
+    probabilities: Float[Array, "N K"] | Any  # for `risk.Intervals`, a pair of limits
     successors: Int[Array, "*N K"]  # without a first axis if all rows have the same
     rows: Int[Array, "S A"] | None = None  # each pair's row, unless that is s * A + a
 

@@ -20,7 +20,10 @@ _LARGEST_TABLE = 2**32
 
 
 def tabulated(
-    generated: Generated, used: Bool[Array, "S A"], insist: bool, own: Int[Any, "S A"]
+    generated: Generated,
+    used: Bool[Array, "S A"],
+    insist: bool,
+    own: Int[Any, "S A"] | Int[Any, " SA"],
 ) -> Transition:
     """The same transitions in a table. If that is too large they stay generated, or are refused.
 

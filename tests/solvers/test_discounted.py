@@ -138,3 +138,13 @@ def test_a_solve_exports_for_cuda():
     solve = jax.jit(lambda discount: jaxdp.solve(ring, discount, throw=False).values)
     exported = jax.export.export(solve, platforms=["cuda"])(0.9)
     assert exported.out_avals[0].shape == (300,) and "callback" not in exported.mlir_module()
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("actions", [1, 2])
+@pytest.mark.first_is_quick
+def test_a_model_with_one_state(actions, dtype):
+    mdp = MDP.from_dense(np.ones((1, actions, 1), dtype), np.full((1, actions), 7, dtype))
+    assert float(jaxdp.solve(mdp, 0.5).values[0]) == pytest.approx(14)
+    slope = jax.grad(lambda x: jaxdp.solve(mdp, x).values[0])(0.5)
+    assert float(slope) == pytest.approx(28)
