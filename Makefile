@@ -57,6 +57,10 @@ $(VENV):
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@
 
+.venv/.development: pyproject.toml $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[test,lint,docs]'
+	touch $@ .venv/.product .venv/.test .venv/.lint .venv/.docs
+
 .venv/mdpsolver/.ready: $(VENV)
 	$(PEER_PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet mdpsolver scipy

@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,9 @@ import pytest
 from tests.shapes import ShapeCheck
 
 ROOT = Path(__file__).resolve().parents[1]
+
+# Tracing makes millions of objects that live on, and collecting often would only scan them again.
+gc.set_threshold(100_000)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -15,6 +19,8 @@ def pytest_collection_modifyitems(items):
             if item.function in seen:
                 item.add_marker(pytest.mark.slow)
             seen.add(item.function)
+    # The examples are the longest tests, and at the end they would leave a core idle.
+    items.sort(key=lambda item: item.path.name not in ("test_docs.py", "test_api_reference.py"))
 
 
 @pytest.fixture(scope="session")

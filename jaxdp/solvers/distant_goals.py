@@ -85,7 +85,7 @@ def _borders(operator: Hard, settings: Settings, result: Result) -> Bool[Array, 
     return fused_reduce((jnp.logical_or, flat & (best > floor + slack), False))[0]
 
 
-def steer(operator: Hard, settings: Settings, result: Result) -> Result:
+def break_ties_towards_goals(operator: Hard, settings: Settings, result: Result) -> Result:
     tied, greedy, rising, error = fetch(_ties(operator, settings, result))
     reached, towards = graph_of(operator.mdp).approach(tied, rising)
     policy, before = fetch((result.policy, result.error_bound))

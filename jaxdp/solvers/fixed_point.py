@@ -29,7 +29,12 @@ def fixed_point(operator: Discounted, settings: Settings, plan: Plan) -> Result:
     found = result = find_or_show(fixed, settings, plan)
     if isinstance(fixed, Hard) and fixed.chooses and not fixed.mdp.search:
         lost = distant_goals.may_be_lost(fixed, settings, found)
-        result = fall_back(found, lost, lambda: distant_goals.steer(fixed, settings, found), plan)
+        result = fall_back(
+            found,
+            lost,
+            lambda: distant_goals.break_ties_towards_goals(fixed, settings, found),
+            plan,
+        )
     if not plan.differentiable:
         return result
     policy = result.policy if result.choices is None else result.choices
@@ -63,11 +68,11 @@ def find(operator: Discounted, settings: Settings, plan: Plan) -> Result:
             state = episodic.tighten(operator, state, plan)
         except KeyboardInterrupt:
             raise driver.Stopped(state) from None
-    result, swamped = report(operator, state, plan.unproven)
+    result, too_coarse = report(operator, state, plan.unproven)
     if not of_q_values or (search and search.mode == "bisect"):
         return result
     return fall_back(
-        result, swamped, lambda: small_values.refine(operator, state, result, plan), plan
+        result, too_coarse, lambda: small_values.refine(operator, state, result, plan), plan
     )
 
 
@@ -94,7 +99,7 @@ def report(
         discount=jnp.asarray(operator.discount, float),
         history=history,
     )
-    return result, small_values.swamped(state)
+    return result, small_values.too_coarse(state)
 
 
 def voided[T](void: Bool[Array, ""], fields: T) -> T:

@@ -23,7 +23,7 @@ from jaxdp.solvers.settings import Settings
 FAR_SMALLER = 1e-3
 
 
-def swamped(state: State) -> Bool[Array, ""]:
+def too_coarse(state: State) -> Bool[Array, ""]:
     bounds = state.bounds
     by_default = (state.status == Status.CONVERGED.value) & (state.stopping.relative > 0)
     missed = bounds.error > STATE_TARGET * bounds.least

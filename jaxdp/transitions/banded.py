@@ -58,9 +58,10 @@ class Banded(Listed):
         return max(0, -self.offsets[0]), max(0, self.offsets[-1])
 
     def _between_edges(self, values: Shaped[Array, " S"]) -> Shaped[Array, " K"]:
-        size, (before, after) = len(values), self._reach
-        # XLA runs this gather on all cores, and a concatenation on one.
-        return take(values, _wrap(lax.iota(np.int32, before + size + after) - before, size))
+        before, after = self._reach
+        wrapped = jnp.concatenate([values[len(values) - before :], values, values[:after]])
+        # Fused into each band's product, it would cost a branch for every entry.
+        return lax.optimization_barrier(wrapped)
 
     def block(self, states: Int[np.ndarray, "N M"], number: int) -> Strip:
         """A step around the end passes over the spare states, which drift out of their own."""

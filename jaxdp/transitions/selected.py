@@ -1,9 +1,10 @@
 """Some rows of a sparse model, read where they lie."""
 
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxdp._internal.arrays import pytree, row_sum, take
+from jaxdp._internal.arrays import fused_reduce, pytree, take
 from jaxdp.transitions.base import Transition
 
 # From this width, a jump to each row costs less than the page faults of copying them together.
@@ -24,4 +25,5 @@ class Selected(Transition):
         # XLA would otherwise copy the rows once, before a loop.
         rows, values = lax.optimization_barrier((self.rows, values))
         reached = take(values, take(self.successors, rows))
-        return row_sum(take(self.probabilities, rows) * reached)[:, None]
+        terms = take(self.probabilities, rows) * reached
+        return fused_reduce((jnp.add, terms, 0), axes=(1,))[0][:, None]

@@ -9,7 +9,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, Real
 
-from jaxdp._internal.arrays import in_whole_blocks, pytree, row_sum, static, take
+from jaxdp._internal.arrays import pytree, row_sum, static, take
 from jaxdp._internal.backends import on_host, xp
 from jaxdp.transitions.base import (
     Sampler,
@@ -93,7 +93,7 @@ class Sparse(Listed):
 
     def select_rows(self, actions: Int[Array, " N"], states: Int[Array, " N"]) -> Transition:
         rows = self._row(states, actions)
-        if WIDE <= (width := self.successors.shape[1]) == in_whole_blocks(width):
+        if self.successors.shape[1] >= WIDE:
             return Selected(self.probabilities, self.successors, rows)
         return self._copy(rows)
 
