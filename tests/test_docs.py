@@ -21,9 +21,12 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in lines if line.startswith("jaxdp ")]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
-)
+def as_case(page):
+    """`.ci/run` types the README itself, so the quick tests need not."""
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page == PAGES[0]))
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if blocks(page, "python")])
 def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
