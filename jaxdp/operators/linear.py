@@ -4,7 +4,7 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from jaxdp._internal.arrays import pytree, total, unit_roundoff
+from jaxdp._internal.arrays import pytree, unit_roundoff
 from jaxdp.linear import System
 from jaxdp.operators.base import Backup, Bounds, Operator, Values
 
@@ -33,8 +33,9 @@ class Linear(Operator):
     def from_zero(self) -> Backup:
         system, zeros = self.system, jnp.zeros_like(self.target)
         if system.centred and system.transposed:
-            # The total is known, and centred corrections keep it.
-            return self.backup(zeros + total(self.target) / system.size / system.gap)
+            # The total is known, and centred corrections keep it. So it is summed as a tree: in
+            # order, many equal terms would all round one way.
+            return self.backup(zeros + self.target.sum() / system.size / system.gap)
         return Backup(zeros, self.target, jnp.zeros(0))
 
     def linearise(self, backup: Backup) -> System:

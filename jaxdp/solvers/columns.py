@@ -200,7 +200,8 @@ def _joined(
     """Add a policy, mix anew, and see whether the bounds have met."""
     (weight, prices), visits, policy = _prices(search), visited.unpack(), found.policy.clip(0)
     tables = jnp.stack([*problem.costs, problem.mdp.rewards])
-    totals = jax.vmap(lambda x: matmul(visits.backup.best, follow(x, policy))[0])(tables)
+    # A product would sum in order, and over many states round by more than the budgets allow for.
+    totals = jax.vmap(lambda x: row_sum(visits.backup.best * follow(x, policy)[:, 0]))(tables)
     dual = _total(problem.start, found).sum() + matmul(prices, problem.budgets)
     dual += (len(prices) + 2) * unit_roundoff(dual.dtype) * matmul(prices, abs(problem.budgets))
     ceiling = jnp.where(weight > 0, jnp.fmin(search.ceiling, dual), search.ceiling)

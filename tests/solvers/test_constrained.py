@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdp
+from experiments.benchmarks import arrays, sides
 from jaxdp import MDP, SolveError, Status
 from tests.reference import differences, quick_jit, random_rows
 from tests.risk_reference import constrained_optimum, river
@@ -98,3 +99,15 @@ def test_transformations():
 def test_bad_budgets_are_refused(costs, budgets, discount, words):
     with pytest.raises(ValueError, match=words):
         jaxdp.solve_constrained(river(), discount, costs, budgets, 0)
+
+
+@pytest.mark.slow
+def test_a_budget_holds_over_many_states_that_start_alike():
+    """Half of the steps may pay 1, and every step leads to one of two states at random."""
+    size, rng = 100_000, np.random.default_rng(0)
+    successors = rng.integers(size, size=(size, 2, 2))
+    paying = np.tile([0.0, 1.0], (size, 1))
+    mdp = sides.as_mdp(arrays.from_successors(successors, np.array(0.5), paying))
+    plan = jaxdp.solve_constrained(mdp, 0.9, paying[None], [5.0])
+    assert abs(float(plan.value) - 5) <= plan.error_bound <= 1e-7
+    assert plan.costs[0] <= 5

@@ -107,6 +107,9 @@ def _measure(cells: list[Cell], seed: int, limit: float) -> dict[Any, Any]:
             if not (way := call_through(cell.interface, cell.function, model, mdp, cell.discount)):
                 continue
             answer, first = timed(way[0])
+            # jaxdp drops its programs now and then, and that may fall on the second call.
+            if cell.interface != "command" and first < 30:
+                timed(way[0])
             seconds = (first if cell.interface == "command" else warm_time(Job(way[0]))) / way[1]
             if cell.interface == "eager":
                 rivals[cell[:4]] = _best_rival(cell, answer, timings[cell[:4]])
