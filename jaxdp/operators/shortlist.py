@@ -58,7 +58,7 @@ class Shortlist:
         leading = jnp.arange(num_actions) == leaders[:, None]
         gaps = jnp.where(leading, jnp.inf, top[:, None] - q).ravel()
         # Expectations over few successors move far, and many actions lie close together.
-        share = np.clip(num_actions / 4 / (mdp.transition.row_work() or 1) ** 0.5, 1 / 4, 1)
+        share = np.clip(num_actions / 3 / (mdp.transition.row_work() or 1) ** 0.5, 1 / 4, 1)
         cutoff = _quantile(gaps, 0.85 * share / num_actions)
         rivals, _ = first_true((gaps <= cutoff) & (gaps < jnp.inf), int(share * num_states))
         rival_states, rival_actions = jnp.divmod(rivals, num_actions)

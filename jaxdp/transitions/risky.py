@@ -118,6 +118,8 @@ class Risky(Transition):
         return by_row if self.table.rows is None else take(by_row, self.table.rows.ravel())
 
     def _mean(self, outcomes: Float[Array, " S+1"]) -> Float[Array, " N"]:
+        # XLA would otherwise take each power again for every entry that reads it.
+        outcomes = lax.optimization_barrier(outcomes)
         chances, reached = self.table.probabilities, take(outcomes, self.table.successors + 1)
         return matmul(chances, reached) if reached.ndim == 1 else row_sum(chances * reached)
 
