@@ -15,6 +15,7 @@ from jaxdp._internal.backends import either, is_traced, on_host
 from jaxdp._internal.varying import varying
 
 _FUSED_WIDTH = 32
+_BLOCKS = range(16, _FUSED_WIDTH + 1)
 
 
 def static(**options: Any) -> Any:
@@ -143,6 +144,11 @@ def _row_max_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple:
     return (best, columns), (tangent, np.zeros(columns.shape, jax.dtypes.float0))
 
 
+def in_whole_blocks(width: int) -> int:
+    """The least width from this one on that `row_sum` need not slice, which makes XLA copy."""
+    return min(-(-width // size) * size for size in _BLOCKS) if width > _FUSED_WIDTH else width
+
+
 @jax.custom_jvp
 def _row_sum(table: Float[Array, "... K"]) -> Float[Array, "..."]:
     """Sum the last axis, fused with the gather that feeds it: five times faster on CPU."""
@@ -151,7 +157,7 @@ def _row_sum(table: Float[Array, "... K"]) -> Float[Array, "..."]:
         return table.sum(-1)
     # XLA writes out the operand of any longer sum.
     if width > _FUSED_WIDTH:
-        block = max(range(16, _FUSED_WIDTH + 1), key=lambda size: (width % size == 0, size))
+        block = max(_BLOCKS, key=lambda size: (width % size == 0, size))
         whole = width - width % block
         blocks = _row_sum(table[..., :whole].reshape(*rows, -1, block))
         total = _row_sum(lax.optimization_barrier(blocks))

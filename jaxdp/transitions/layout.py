@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxdp._internal.arrays import sum_by
+from jaxdp._internal.arrays import in_whole_blocks, sum_by
 from jaxdp._internal.backends import on_host, shareable_zeros
 from jaxdp.transitions.banded import Banded
 from jaxdp.transitions.sparse import Packing, Sparse
@@ -85,6 +85,7 @@ def _sparse(probabilities: Weights, rows: Indices, successors: Indices, used: np
     width = max(1, int(np.count_nonzero(longer_rows * _TAIL_COST >= num_rows)))
     if (longest := int(lengths.max())) <= width * _MOST_PADDING:
         width = max(width, longest)
+    width = in_whole_blocks(width)
     successors = successors.astype(np.int32, copy=False)
     tail, extra = None, (lengths - width).clip(0)
     if extra.any():
