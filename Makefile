@@ -18,10 +18,10 @@ demo: .venv/.product
 # Compiling takes most of the time, so only the tests of rounding get XLA's optimisations.
 test: CHOSEN = -m "not slow"
 # Many tests compile the same programs, so the processes of one run share them.
-test test-all: export JAX_COMPILATION_CACHE_DIR = $(CURDIR)/.cache/programs
+test test-all: export JAX_COMPILATION_CACHE_DIR = $(CURDIR)/out/programs
 test test-all: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
 test test-all: .venv/.test
-	rm -rf .cache/programs
+	rm -rf out/programs
 	$(PYTEST) $(CHOSEN) $(ROUNDING)
 	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(PYTEST) $(CHOSEN) $(ROUNDING:%=--ignore %)
 

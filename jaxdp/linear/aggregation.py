@@ -10,6 +10,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Float
 
 from jaxdp._internal.arrays import dots, largest, matmul, on_cpu, unit_roundoff
 from jaxdp.linear.base import DirectSolver
@@ -44,7 +45,7 @@ class Aggregation(DirectSolver):
         def image(x: Vector) -> Vector:
             return x - system.carry(x)
 
-        def merged(x: Vector) -> Vector:
+        def merged(x: Vector) -> Float[Array, " G"]:
             return jnp.pad(x, (0, count * length - size)).reshape(count, length).sum(1)
 
         def column(group: jnp.ndarray) -> Vector:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from jaxdp._internal.backends import fetch, xp
 from jaxdp._internal.batching import batched_for
@@ -30,8 +30,12 @@ from jaxdp.solvers.settings import Settings
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def differentiable(
-    plan: Plan, equation: Equation, values: Values, policy: Array, solved: Bool[Array, ""]
-) -> Values:
+    plan: Plan,
+    equation: Equation,
+    values: Float[Array, "*parts S"],
+    policy: Array,
+    solved: Bool[Array, ""],
+) -> Float[Array, "*parts S"]:
     """Give values, found with no regard to derivatives, those of the equation's solution."""
     return values
 

@@ -253,7 +253,7 @@ class Followed(Transition):
     def roundings(self) -> Real[Array, ""] | int:
         return self.inner.roundings() + (self.policy.ndim - 1) * self.inner.shape[1]
 
-    def expect(self, values: Float[Array, " S"]) -> Float[Array, "S 1"]:
+    def expect(self, values: Float[Array, " V"]) -> Float[Array, "S 1"]:
         return follow(self.inner.expect(values), self.policy)
 
     def at(self, values: Float[Array, " S"]) -> Transition:

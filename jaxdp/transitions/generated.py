@@ -59,7 +59,7 @@ class Generated(Transition):
     def roundings(self) -> int:
         return self.num_events + 1
 
-    def expect(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:
+    def expect(self, values: Float[Array, " V"]) -> Float[Array, "S A"]:
         return self.scale * self._map(lambda p, successors: row_sum(p * take(values, successors)))
 
     def highest(self, labels: Int[Array, " S"]) -> Int[Array, "S A"]:

@@ -111,7 +111,7 @@ class Risky(Transition):
         return replace(self, table=Table(chances, successors), bonuses=bonuses, size=(len(rows), 1))
 
     @property
-    def _possible(self) -> Float[Array, "N K"]:
+    def _possible(self) -> Float[Array, "*batch N K"]:
         return jax.tree.leaves(self.table.probabilities)[-1]
 
     def _by_pair(self, by_row: Array) -> Array:

@@ -118,7 +118,7 @@ class Staged(Transition):
     def roundings(self) -> Real[Array, ""] | int:
         return sum(stage.roundings() + 2 for stage in self.stages)
 
-    def expect(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:
+    def expect(self, values: Float[Array, " V"]) -> Float[Array, "S A"]:
         return self.first.expect(self.after_first(values))
 
     def block(self, states: Int[np.ndarray, "N M"], number: int) -> Staged:
