@@ -7,11 +7,11 @@ number keeps its relative accuracy, however weakly the parts of a chain are join
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int, Shaped
 lazy from scipy import sparse
 lazy from scipy.sparse import csgraph
 
-type Column = Float[np.ndarray, " S"]  # of floats or of Decimals
+type Column = Shaped[np.ndarray, " S"]  # of long doubles or decimals
 type Matrix = Any  # sparse, until elimination has filled it
 
 # The states that go in one dense step.

@@ -24,8 +24,8 @@ COARSEST_TARGET = 1e-2
 class Backup(NamedTuple):
     """Values, their image under the operator, and the choice that attains it."""
 
-    values: Values
-    best: Values
+    values: Float[Array, "*parts S"]  # the long run has two parts, a gain and a bias
+    best: Float[Array, "*parts S"]
     policy: Shaped[Array, "..."]
 
 

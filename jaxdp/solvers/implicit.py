@@ -40,7 +40,9 @@ def differentiable(
     return values
 
 
-def _tangent(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Values, Values]:
+def _tangent(
+    plan: Plan, primals: tuple, tangents: tuple
+) -> tuple[Float[Array, "*parts S"], Float[Array, "*parts S"]]:
     equation, _, policy, solved = primals
     values = differentiable(plan, *primals)
     # A failed element's NaN must not reach the derivatives that it shares with others.

@@ -62,7 +62,7 @@ class Generated(Transition):
     def expect(self, values: Float[Array, " V"]) -> Float[Array, "S A"]:
         return self.scale * self._map(lambda p, successors: row_sum(p * take(values, successors)))
 
-    def highest(self, labels: Int[Array, " S"]) -> Int[Array, "S A"]:
+    def highest(self, labels: Int[Array, " V"]) -> Int[Array, "S A"]:
         highest = self._map(lambda p, successors: highest_possible(p, take(labels, successors)))
         return jnp.where(self.scale > 0, highest, -1)
 

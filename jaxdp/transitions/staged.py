@@ -132,7 +132,7 @@ class Staged(Transition):
         """The expectation from wherever the first stage may lead."""
         return functools.reduce(lambda x, stage: stage.expect(x)[:, 0], self.later[::-1], values)
 
-    def highest(self, labels: Int[Array, " S"]) -> Int[Array, "S A"]:
+    def highest(self, labels: Int[Array, " V"]) -> Int[Array, "S A"]:
         for stage in self.later[::-1]:
             labels = stage.highest(labels)[:, 0]
         return self.first.highest(labels)
